@@ -1,0 +1,1 @@
+//! Backends and a load generator for trying evenkeel.

@@ -1,0 +1,108 @@
+//! Why work failed. Retries, passive health, the reply, the log and the metrics all read this one value.
+
+use std::borrow::Cow;
+use std::fmt;
+
+macro_rules! reasons {
+    ($($variant:ident = $name:literal,)*) => {
+        /// The public name of a failure, the same in `Proxy-Status`, the log and the metrics.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Reason {
+            $($variant,)*
+        }
+
+        impl Reason {
+            /// Every reason, indexed by `reason as usize`.
+            pub const ALL: &[Reason] = &[$(Reason::$variant,)*];
+
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Reason::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    NoRoute = "no_route",
+    BadRequest = "bad_request",
+    ClientTimeout = "client_timeout",
+    BodyTooLarge = "body_too_large",
+    HeadersTooLarge = "headers_too_large",
+    ClientGone = "client_gone",
+    RateLimited = "rate_limited",
+    ConnectFailed = "connect_failed",
+    BackendTls = "backend_tls",
+    BackendClosed = "backend_closed",
+    BadResponse = "bad_response",
+    ConnectTimeout = "connect_timeout",
+    ResponseTimeout = "response_timeout",
+    Deadline = "deadline",
+    NoBackend = "no_backend",
+    LocalResources = "local_resources",
+    QueueFull = "queue_full",
+    QueueTimeout = "queue_timeout",
+    Shed = "shed",
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Who is at fault. Only [`Side::Backend`] counts against a backend's health.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Backend,
+    /// A limit or a choice of the proxy's own, or a race that is nobody's fault.
+    Proxy,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub reason: Reason,
+    pub side: Side,
+    /// Whether a backend may have seen the request.
+    pub sent: bool,
+    /// The particulars, for the log. May name internal addresses unless the client is at fault.
+    pub cause: Cow<'static, str>,
+}
+
+impl Failure {
+    /// A failure with nothing sent, blamed on the side that `reason` usually points to.
+    pub fn new(reason: Reason, cause: impl Into<Cow<'static, str>>) -> Failure {
+        use Reason::*;
+        let side = match reason {
+            NoRoute | BadRequest | ClientTimeout | BodyTooLarge | HeadersTooLarge | ClientGone
+            | RateLimited => Side::Client,
+            ConnectFailed | BackendTls | BackendClosed | BadResponse | ConnectTimeout
+            | ResponseTimeout => Side::Backend,
+            Deadline | NoBackend | LocalResources | QueueFull | QueueTimeout | Shed => Side::Proxy,
+        };
+        Failure {
+            reason,
+            side,
+            sent: false,
+            cause: cause.into(),
+        }
+    }
+
+    /// The same failure, held against nobody.
+    pub fn blameless(self) -> Failure {
+        Failure {
+            side: Side::Proxy,
+            ..self
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.reason, self.cause)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -1,0 +1,4 @@
+//! Reaching backends: connections, probes and DNS.
+
+pub mod dns;
+pub mod probe;

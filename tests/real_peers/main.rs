@@ -1,0 +1,1 @@
+//! evenkeel with real peers.
