@@ -1,0 +1,192 @@
+//! Errors and warnings, each with its place in the file.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+/// Past this many, a report only counts the rest: they tend to be one mistake, repeated.
+const MOST_SHOWN: usize = 100;
+
+/// A file's name, as the user gave it, and its text.
+pub(super) struct Source {
+    pub name: String,
+    pub text: String,
+}
+
+/// Where a setting stands in its file; by default, nowhere.
+///
+/// All places are equal, so that moving a setting is not changing it.
+#[derive(Clone, Default)]
+pub struct Place {
+    pub(super) source: Option<Arc<Source>>,
+    pub(super) span: Range<usize>,
+}
+
+impl Place {
+    pub fn error(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic {
+            severity: Severity::Error,
+            message: message.into(),
+            place: self.clone(),
+            related: None,
+            help: None,
+        }
+    }
+
+    pub fn warning(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic {
+            severity: Severity::Warning,
+            ..self.error(message)
+        }
+    }
+}
+
+impl PartialEq for Place {
+    fn eq(&self, _: &Place) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Place")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    Error,
+    Warning,
+}
+
+#[derive(Clone, Debug)]
+pub struct Diagnostic {
+    pub severity: Severity,
+    pub message: String,
+    place: Place,
+    related: Option<Box<(Range<usize>, String)>>,
+    help: Option<String>,
+}
+
+impl Diagnostic {
+    /// Adds what to do about it.
+    pub fn help(mut self, help: impl Into<String>) -> Diagnostic {
+        self.help = Some(help.into());
+        self
+    }
+
+    /// Points at a second place in the same file.
+    pub fn related(mut self, place: &Place, label: impl Into<String>) -> Diagnostic {
+        self.related = Some(Box::new((place.span.clone(), label.into())));
+        self
+    }
+
+    fn render(&self, renderer: &Renderer) -> String {
+        let level = match self.severity {
+            Severity::Error => Level::ERROR,
+            Severity::Warning => Level::WARNING,
+        };
+        let mut group = Group::with_title(level.primary_title(&self.message));
+        if let Some(source) = &self.place.source {
+            let related = self.related.as_deref();
+            let related = related
+                .map(|(span, label)| AnnotationKind::Context.span(span.clone()).label(label));
+            let snippet = Snippet::source(&source.text)
+                .path(&source.name)
+                .annotation(AnnotationKind::Primary.span(self.place.span.clone()))
+                .annotations(related);
+            group = group.element(snippet);
+        }
+        let help = self.help.as_ref().map(|help| Level::HELP.message(help));
+        renderer.render(&[group.elements(help)])
+    }
+}
+
+/// One line, for a log: `FILE:LINE: MESSAGE; HELP`.
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(source) = &self.place.source {
+            let before = source.text.as_bytes().get(..self.place.span.start);
+            let line = memchr::memchr_iter(b'\n', before.unwrap_or_default()).count() + 1;
+            write!(f, "{}:{line}: ", source.name)?;
+        }
+        f.write_str(&self.message)?;
+        self.help.iter().try_for_each(|help| write!(f, "; {help}"))
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+/// Everything that one run found. `Display` shows each with its excerpt, without colour.
+#[derive(Clone, Debug, Default)]
+pub struct Diagnostics(Vec<Diagnostic>);
+
+impl Diagnostics {
+    pub fn push(&mut self, diagnostic: Diagnostic) {
+        self.0.push(diagnostic);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Diagnostic> {
+        self.0.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn count(&self, severity: Severity) -> usize {
+        self.iter().filter(|one| one.severity == severity).count()
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.count(Severity::Error) > 0
+    }
+
+    /// With ANSI colours, which `anstream` drops when it does not write to a terminal.
+    pub fn styled(&self) -> String {
+        self.render(&Renderer::styled())
+    }
+
+    /// Errors come first, each kind in file order.
+    fn render(&self, renderer: &Renderer) -> String {
+        let mut sorted: Vec<_> = self.iter().collect();
+        sorted.sort_by_key(|one| (one.severity, one.place.span.start));
+        let shown = sorted.iter().take(MOST_SHOWN);
+        let mut parts: Vec<_> = shown.map(|one| one.render(renderer)).collect();
+        if sorted.len() > MOST_SHOWN {
+            parts.push(format!("... and {} more", sorted.len() - MOST_SHOWN));
+        }
+        parts.join("\n\n")
+    }
+}
+
+impl fmt::Display for Diagnostics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.render(&Renderer::plain()))
+    }
+}
+
+impl std::error::Error for Diagnostics {}
+
+impl From<Diagnostic> for Diagnostics {
+    fn from(diagnostic: Diagnostic) -> Diagnostics {
+        Diagnostics(vec![diagnostic])
+    }
+}
+
+impl Extend<Diagnostic> for Diagnostics {
+    fn extend<I: IntoIterator<Item = Diagnostic>>(&mut self, more: I) {
+        self.0.extend(more);
+    }
+}
+
+impl IntoIterator for Diagnostics {
+    type Item = Diagnostic;
+    type IntoIter = std::vec::IntoIter<Diagnostic>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
