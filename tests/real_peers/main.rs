@@ -1,1 +1,12 @@
-//! evenkeel with real peers.
+//! evenkeel with the programs that its users run, which `.ci/run` installs.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod dns;
+mod edge;
+mod keepalived;
+mod page;
+mod postgres;
+mod prometheus;
+mod redis;

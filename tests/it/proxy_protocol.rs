@@ -1,0 +1,1 @@
+//! The PROXY protocol, in both directions.

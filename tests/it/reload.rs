@@ -1,0 +1,1 @@
+//! Reloading a running proxy.

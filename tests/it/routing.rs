@@ -1,0 +1,1 @@
+//! Routes: their conditions and actions.

@@ -1,0 +1,1 @@
+//! TLS from clients and to backends, and passthrough.

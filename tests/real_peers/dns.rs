@@ -1,0 +1,1 @@
+//! Backends that follow a real DNS server.

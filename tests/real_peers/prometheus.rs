@@ -1,0 +1,1 @@
+//! A real Prometheus, with the alert rules and the dashboard.

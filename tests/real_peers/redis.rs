@@ -1,0 +1,1 @@
+//! Redis through a failover.

@@ -1,0 +1,34 @@
+//! The harness for tests of the real binary over real sockets.
+//!
+//! ```text
+//! #[tokio::test]
+//! async fn a_request_reaches_its_backend() {
+//!     for pair in pairs() {
+//!         let backend = Backend::named(pair.backend, "a");
+//!         let proxy = Proxy::start(Config::http([backend.address()]).over(pair)).await;
+//!         let mut client = proxy.client(pair.client).await;
+//!         assert_eq!(client.get("/").await.text(), "a");
+//!     }
+//! }
+//! ```
+//!
+//! Every wait gives up with a panic after [`PATIENCE`], and whatever was started stops on drop.
+
+mod backend;
+mod body;
+mod client;
+mod config;
+mod listener;
+mod metrics;
+mod port;
+mod program;
+mod protocol;
+mod proxy;
+mod tls;
+mod wait;
+mod wire;
+
+pub use self::{
+    backend::*, body::*, client::*, config::*, listener::*, metrics::*, port::*, program::*,
+    protocol::*, proxy::*, tls::*, wait::*, wire::*,
+};

@@ -1,0 +1,285 @@
+//! Connections that a test scripts byte by byte, as a client or as a backend.
+
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::ClientConfig;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio_rustls::{TlsConnector, TlsStream};
+
+use super::{AUTHORITY, Protocol, assert_same, soon, stays_pending};
+
+/// TCP, with or without TLS.
+pub trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {
+    fn tcp(&self) -> &TcpStream;
+}
+
+impl Transport for TcpStream {
+    fn tcp(&self) -> &TcpStream {
+        self
+    }
+}
+
+impl Transport for TlsStream<TcpStream> {
+    fn tcp(&self) -> &TcpStream {
+        self.get_ref().0
+    }
+}
+
+/// How a peer ended a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// A FIN; under TLS, after `close_notify`.
+    Closed,
+    /// A FIN under TLS, without `close_notify`.
+    Truncated,
+    Reset,
+}
+
+/// One end of a connection. Its methods panic if the peer doesn't do what they await.
+pub struct Wire {
+    pub stream: Box<dyn Transport>,
+    unread: Vec<u8>,
+}
+
+impl Wire {
+    pub fn new(stream: impl Transport + 'static) -> Wire {
+        // Fails only on a connection that is already dead, which the first read will show.
+        let _ = stream.tcp().set_nodelay(true);
+        Wire {
+            stream: Box::new(stream),
+            unread: Vec::new(),
+        }
+    }
+
+    pub async fn connect(address: SocketAddr) -> Wire {
+        Wire::new(soon(TcpStream::connect(address)).await.unwrap())
+    }
+
+    /// Connects from another address of `127.0.0.0/8`, to pass for another client.
+    pub async fn connect_from(source: impl Into<IpAddr>, address: SocketAddr) -> Wire {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(SocketAddr::new(source.into(), 0)).unwrap();
+        Wire::new(soon(socket.connect(address)).await.unwrap())
+    }
+
+    /// Connects, with the TLS and ALPN that `protocol` calls for.
+    pub async fn connect_over(protocol: Protocol, address: SocketAddr) -> Wire {
+        if !protocol.is_tls() {
+            return Wire::connect(address).await;
+        }
+        let mut config = AUTHORITY.client_config();
+        config.alpn_protocols = protocol.alpn();
+        let connected = Wire::connect_tls(address, "localhost", config).await;
+        connected.unwrap()
+    }
+
+    pub async fn connect_tls(
+        address: SocketAddr,
+        server_name: &str,
+        config: ClientConfig,
+    ) -> io::Result<Wire> {
+        let tcp = soon(TcpStream::connect(address)).await?;
+        tcp.set_nodelay(true)?;
+        let name = server_name.to_owned().try_into().unwrap();
+        let tls = soon(TlsConnector::from(Arc::new(config)).connect(name, tcp)).await?;
+        Ok(Wire::new(TlsStream::Client(tls)))
+    }
+
+    pub async fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        soon(self.offer(bytes)).await.unwrap();
+    }
+
+    /// Like `send`, but waits for ever, and the peer may have gone.
+    pub async fn offer(&mut self, bytes: impl AsRef<[u8]>) -> io::Result<()> {
+        self.stream.write_all(bytes.as_ref()).await?;
+        self.stream.flush().await
+    }
+
+    /// Sends a FIN, and goes on reading.
+    pub async fn half_close(&mut self) {
+        soon(self.stream.shutdown()).await.unwrap();
+    }
+
+    pub fn reset(self) {
+        let socket = socket2::SockRef::from(self.stream.tcp());
+        socket.set_linger(Some(Duration::ZERO)).unwrap();
+    }
+
+    async fn fill(&mut self) -> Result<(), Ending> {
+        self.unread.reserve(4096);
+        match soon(self.stream.read_buf(&mut self.unread)).await {
+            Ok(0) => Err(Ending::Closed),
+            Ok(_) => Ok(()),
+            Err(error) => Err(match error.kind() {
+                ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Ending::Reset,
+                ErrorKind::UnexpectedEof => Ending::Truncated,
+                _ => panic!("read failed: {error}"),
+            }),
+        }
+    }
+
+    /// Takes as many bytes as `length` names, once it can tell and they have come.
+    async fn take(&mut self, length: impl Fn(&[u8]) -> Option<usize>) -> Vec<u8> {
+        loop {
+            if let Some(length) = length(&self.unread).filter(|n| *n <= self.unread.len()) {
+                let rest = self.unread.split_off(length);
+                return std::mem::replace(&mut self.unread, rest);
+            }
+            if let Err(ending) = self.fill().await {
+                let tail = &self.unread[self.unread.len().saturating_sub(500)..];
+                panic!("{ending:?} too early, after \"{}\"", tail.escape_ascii());
+            }
+        }
+    }
+
+    pub async fn read(&mut self, length: usize) -> Vec<u8> {
+        self.take(|_| Some(length)).await
+    }
+
+    /// Reads text up to and including `end`.
+    pub async fn read_until(&mut self, end: &str) -> String {
+        let find = |bytes: &[u8]| Some(memchr::memmem::find(bytes, end.as_bytes())? + end.len());
+        String::from_utf8_lossy(&self.take(find).await).into_owned()
+    }
+
+    pub async fn read_to_end(&mut self) -> (Vec<u8>, Ending) {
+        loop {
+            if let Err(ending) = self.fill().await {
+                return (std::mem::take(&mut self.unread), ending);
+            }
+        }
+    }
+
+    /// Reads exactly these bytes.
+    pub async fn expect(&mut self, bytes: impl AsRef<[u8]>) {
+        assert_same(&self.read(bytes.as_ref().len()).await, bytes.as_ref());
+    }
+
+    /// Waits for the peer to end the connection, with no further byte.
+    pub async fn ending(&mut self) -> Ending {
+        let (rest, ending) = self.read_to_end().await;
+        assert_same(&rest, b"");
+        ending
+    }
+
+    /// Whether more bytes come before the connection ends.
+    pub async fn has_more(&mut self) -> bool {
+        !self.unread.is_empty() || self.fill().await.is_ok()
+    }
+
+    /// Whether the peer neither sends nor closes for a moment.
+    pub async fn stays_silent(&mut self) -> bool {
+        stays_pending(self.has_more()).await
+    }
+
+    /// Reads the head of an HTTP/1 message, and none of its body.
+    pub async fn head(&mut self) -> Message {
+        Message {
+            head: self.read_until("\r\n\r\n").await,
+            ..Message::default()
+        }
+    }
+
+    /// Reads an HTTP/1 message, with the body that its length or chunked coding announces.
+    pub async fn message(&mut self) -> Message {
+        let head = self.head().await;
+        self.rest_of(head).await
+    }
+
+    /// Reads the body and trailers that follow a head.
+    pub async fn rest_of(&mut self, mut message: Message) -> Message {
+        if message.header("transfer-encoding") == Some("chunked") {
+            loop {
+                let line = self.read_until("\r\n").await;
+                let size = line.trim_end().split(';').next().unwrap();
+                match usize::from_str_radix(size, 16).unwrap() {
+                    0 => break,
+                    size => message.body.extend(self.read(size).await),
+                }
+                self.expect("\r\n").await;
+            }
+            while let line = self.read_until("\r\n").await
+                && line != "\r\n"
+            {
+                message.trailers.push_str(&line);
+            }
+        } else if let Some(length) = message.header("content-length") {
+            message.body = self.read(length.parse().unwrap()).await;
+        }
+        message
+    }
+
+    /// Sends a request and reads its reply.
+    pub async fn exchange(&mut self, request: impl AsRef<[u8]>) -> Message {
+        self.send(request).await;
+        self.message().await
+    }
+}
+
+/// The shortest HTTP/1.1 request for `target`.
+pub fn raw_get(target: &str) -> String {
+    format!("GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+}
+
+/// The shortest HTTP/1.1 reply with `body`.
+pub fn raw_ok(body: &str) -> String {
+    let length = body.len();
+    format!("HTTP/1.1 200 OK\r\nContent-Length: {length}\r\n\r\n{body}")
+}
+
+/// An HTTP/1 message as it was on the wire, but for its chunk lines.
+#[derive(Default)]
+pub struct Message {
+    pub head: String,
+    pub body: Vec<u8>,
+    pub trailers: String,
+}
+
+impl Message {
+    pub fn first_line(&self) -> &str {
+        self.head.lines().next().unwrap()
+    }
+
+    pub fn status(&self) -> u16 {
+        self.head.split(' ').nth(1).unwrap().parse().unwrap()
+    }
+
+    /// Names and values, in their own case and order.
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
+        let fields = self.head.lines().skip(1).filter_map(|l| l.split_once(':'));
+        fields.map(|(name, value)| (name, value.trim()))
+    }
+
+    pub fn headers(&self, name: &str) -> Vec<&str> {
+        let named = self.fields().filter(|f| f.0.eq_ignore_ascii_case(name));
+        named.map(|(_, value)| value).collect()
+    }
+
+    /// The value of a field that must not be repeated.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let values = self.headers(name);
+        assert!(values.len() < 2, "{name} is repeated in {self:?}");
+        values.first().copied()
+    }
+
+    pub fn text(&self) -> &str {
+        str::from_utf8(&self.body).unwrap()
+    }
+
+    /// As [`Reply::outcome`](super::Reply::outcome).
+    pub fn outcome(&self) -> String {
+        super::client::outcome(self.status(), self.header("proxy-status"))
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let body = &self.body[..self.body.len().min(200)];
+        write!(f, "{}{}", self.head, body.escape_ascii())
+    }
+}
