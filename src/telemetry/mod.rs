@@ -1,1 +1,18 @@
-//! The `telemetry` module.
+//! What the proxy counts and logs, at no cost to a worker beyond writing its own memory.
+
+mod access;
+mod counter;
+mod failure_log;
+mod line;
+mod log;
+mod metrics;
+mod sink;
+
+pub use access::AccessWriter;
+pub use counter::{BUCKETS, Distribution};
+pub use line::{Entry, Http};
+pub use log::{Logs, PreparedLogs};
+pub use metrics::{
+    FrontendCounters, FrontendMetrics, PoolCounters, PoolMetrics, PoolTotals, RouteTotals,
+    TrafficTotals,
+};

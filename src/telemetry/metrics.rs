@@ -1,0 +1,359 @@
+//! What frontends and pools count.
+//!
+//! A `…Metrics` is shared and outlives reloads. Each worker counts through its own `…Counters`,
+//! which take a lock only the first time that they meet a route or a failing pool.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use http::StatusCode;
+use parking_lot::Mutex;
+
+use super::counter::{Counter, Distribution, Histogram, Local, Shards, Tally};
+use crate::config::Route;
+use crate::failure::Reason;
+
+/// A frontend's metrics, with routes numbered as in one version of its settings.
+#[derive(Debug)]
+pub struct FrontendMetrics {
+    lasting: Arc<Lasting>,
+    /// By route index, then one for work that matched none.
+    routes: Vec<Arc<RouteMetrics>>,
+    routes_by_name: HashMap<Arc<str>, Arc<RouteMetrics>>,
+}
+
+/// The part that a reload does not renumber.
+#[derive(Debug, Default)]
+struct Lasting {
+    traffic: Shards<Traffic>,
+    failures_before_pool: Shards<Failures>,
+    failures_by_pool: Mutex<HashMap<PoolKey, OfPool<Arc<Shards<Failures>>>>>,
+}
+
+/// The address of a [`PoolMetrics`], which the `Weak` beside it keeps from being reused.
+type PoolKey = usize;
+
+type OfPool<T> = (Weak<PoolMetrics>, T);
+
+type Failures = [Counter; Reason::ALL.len()];
+
+#[derive(Debug, Default)]
+struct Traffic {
+    opened: Counter,
+    closed: Counter,
+    received: Counter,
+    sent: Counter,
+}
+
+#[derive(Debug, Default)]
+struct Requests {
+    codes: Tally,
+    duration: Histogram,
+}
+
+type RouteMetrics = Shards<Requests>;
+
+/// A frontend's traffic, summed over the workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct TrafficTotals {
+    pub connections_active: u64,
+    pub connections_total: u64,
+    pub received_bytes: u64,
+    pub sent_bytes: u64,
+}
+
+/// A route's finished requests, summed over the workers.
+#[derive(Debug, Default)]
+pub struct RouteTotals {
+    /// By status code; 0 stands for no reply.
+    pub codes: BTreeMap<u16, u64>,
+    pub duration: Distribution,
+}
+
+impl FrontendMetrics {
+    /// `routes` is the frontend's `route_names()`. Counts carry over by name from `previous`, the
+    /// same frontend before a reload, which stays usable.
+    pub fn new<'a>(
+        routes: impl IntoIterator<Item = &'a str>,
+        previous: Option<&FrontendMetrics>,
+    ) -> Arc<FrontendMetrics> {
+        let mut routes_by_name = HashMap::<Arc<str>, Arc<RouteMetrics>>::default();
+        let series = |name: &str| {
+            let carried = previous.and_then(|it| it.routes_by_name.get_key_value(name));
+            let (name, route) = match carried {
+                Some((name, route)) => (name.clone(), route.clone()),
+                None => (name.into(), Arc::default()),
+            };
+            routes_by_name.entry(name).or_insert(route).clone()
+        };
+        let routes = routes.into_iter().chain([Route::DEFAULT]).map(series);
+        let routes = routes.collect();
+        let lasting = previous.map_or_else(Arc::default, |it| it.lasting.clone());
+        let mut failures = lasting.failures_by_pool.lock();
+        failures.retain(|_, (pool, _)| pool.strong_count() > 0);
+        drop(failures);
+        Arc::new(FrontendMetrics {
+            lasting,
+            routes,
+            routes_by_name,
+        })
+    }
+
+    /// The calling thread's counters. Make them once for each worker and snapshot.
+    pub fn counters(self: &Arc<Self>) -> FrontendCounters {
+        FrontendCounters {
+            traffic: self.lasting.traffic.local(),
+            routes: self.routes.iter().map(|_| OnceCell::new()).collect(),
+            failures: RefCell::default(),
+            shared: self.clone(),
+        }
+    }
+
+    pub fn traffic(&self) -> TrafficTotals {
+        let traffic = &self.lasting.traffic;
+        let closed = traffic.sum(|it| &it.closed);
+        let opened = traffic.sum(|it| &it.opened);
+        TrafficTotals {
+            connections_active: opened.saturating_sub(closed),
+            connections_total: opened,
+            received_bytes: traffic.sum(|it| &it.received),
+            sent_bytes: traffic.sum(|it| &it.sent),
+        }
+    }
+
+    /// The routes that have finished a request, by name.
+    pub fn requests(&self) -> BTreeMap<&str, RouteTotals> {
+        let mut used = BTreeMap::<&str, RouteTotals>::new();
+        for (name, route) in &self.routes_by_name {
+            route.for_each(|shard| {
+                let totals = used.entry(name).or_default();
+                totals.duration.add(&shard.duration);
+                for (code, count) in shard.codes.iter() {
+                    *totals.codes.entry(code).or_default() += count;
+                }
+            });
+        }
+        used
+    }
+
+    /// The failures that have occurred, with their pool if one had been chosen.
+    pub fn failures(&self) -> Vec<(Option<Arc<PoolMetrics>>, Reason, u64)> {
+        let pools: Vec<_> = (self.lasting.failures_by_pool.lock().values())
+            .filter_map(|(pool, shards)| Some((pool.upgrade()?, shards.clone())))
+            .collect();
+        let pools = pools.iter().map(|(pool, shards)| (Some(pool), &**shards));
+        let mut occurred = Vec::new();
+        for (pool, shards) in pools.chain([(None, &self.lasting.failures_before_pool)]) {
+            for &reason in Reason::ALL {
+                let count = shards.sum(|failures| &failures[reason as usize]);
+                if count > 0 {
+                    occurred.push((pool.cloned(), reason, count));
+                }
+            }
+        }
+        occurred
+    }
+}
+
+/// One worker's counters for a frontend. Those made before and after a reload share their
+/// counts, so a connection may be opened on one and closed on the other.
+#[derive(Debug)]
+pub struct FrontendCounters {
+    shared: Arc<FrontendMetrics>,
+    traffic: Local<Traffic>,
+    routes: Box<[OnceCell<Local<Requests>>]>,
+    failures: RefCell<HashMap<Option<PoolKey>, OfPool<Local<Failures>>>>,
+}
+
+impl FrontendCounters {
+    #[inline]
+    pub fn connection_opened(&self) {
+        self.traffic.opened.add(1);
+    }
+
+    #[inline]
+    pub fn connection_closed(&self) {
+        self.traffic.closed.add(1);
+    }
+
+    /// Bytes from clients.
+    #[inline]
+    pub fn received(&self, bytes: u64) {
+        self.traffic.received.add(bytes);
+    }
+
+    /// Bytes to clients.
+    #[inline]
+    pub fn sent(&self, bytes: u64) {
+        self.traffic.sent.add(bytes);
+    }
+
+    /// A finished request. `route` is `None` if none matched, `status` if no reply was sent.
+    #[inline]
+    pub fn request(&self, route: Option<usize>, status: Option<StatusCode>, duration: Duration) {
+        let default = self.routes.len() - 1;
+        let index = route.map_or(default, |index| index.min(default));
+        let requests = self.routes[index].get_or_init(|| self.shared.routes[index].local());
+        requests.codes.increment(status.map_or(0, u16::from));
+        requests.duration.record(duration);
+    }
+
+    pub fn failure(&self, pool: Option<&Arc<PoolMetrics>>, reason: Reason) {
+        let key = pool.map(|pool| Arc::as_ptr(pool).addr());
+        let mut known = self.failures.borrow_mut();
+        let (_, failures) = known.entry(key).or_insert_with(|| {
+            let lasting = &self.shared.lasting;
+            let Some((key, pool)) = key.zip(pool.map(Arc::downgrade)) else {
+                return (Weak::new(), lasting.failures_before_pool.local());
+            };
+            let mut pools = lasting.failures_by_pool.lock();
+            let (pool, shards) = pools.entry(key).or_insert((pool, Arc::default()));
+            (pool.clone(), shards.local())
+        });
+        failures[reason as usize].add(1);
+    }
+}
+
+/// A pool's metrics. Keep the same one for as long as the pool keeps its name.
+#[derive(Debug)]
+pub struct PoolMetrics {
+    name: String,
+    shards: Shards<PoolShard>,
+}
+
+#[derive(Debug, Default)]
+struct PoolShard {
+    response: Histogram,
+    queue_wait: Histogram,
+    retries: Counter,
+}
+
+/// A pool's counts, summed over the workers.
+#[derive(Debug, Default)]
+pub struct PoolTotals {
+    pub response: Distribution,
+    pub queue_wait: Distribution,
+    pub retries: u64,
+}
+
+impl PoolMetrics {
+    pub fn new(name: &str) -> Arc<PoolMetrics> {
+        Arc::new(PoolMetrics {
+            name: name.to_owned(),
+            shards: Shards::default(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The calling thread's counters.
+    pub fn counters(&self) -> PoolCounters {
+        PoolCounters(self.shards.local())
+    }
+
+    pub fn totals(&self) -> PoolTotals {
+        let mut totals = PoolTotals::default();
+        self.shards.for_each(|shard| {
+            totals.response.add(&shard.response);
+            totals.queue_wait.add(&shard.queue_wait);
+            totals.retries += shard.retries.get();
+        });
+        totals
+    }
+}
+
+/// One worker's counters for a pool.
+#[derive(Debug)]
+pub struct PoolCounters(Local<PoolShard>);
+
+impl PoolCounters {
+    /// How long a backend took to begin its reply.
+    #[inline]
+    pub fn backend_response(&self, duration: Duration) {
+        self.0.response.record(duration);
+    }
+
+    /// How long work that had to queue waited, whether or not it was then served.
+    #[inline]
+    pub fn queue_wait(&self, duration: Duration) {
+        self.0.queue_wait.record(duration);
+    }
+
+    #[inline]
+    pub fn retry(&self) {
+        self.0.retries.add(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn served(metrics: &FrontendMetrics) -> Vec<(&str, u64)> {
+        let routes = metrics.requests().into_iter();
+        routes
+            .map(|(name, it)| (name, it.duration.count()))
+            .collect()
+    }
+
+    #[test]
+    fn routes_keep_their_counts_by_name_when_a_reload_renumbers_them() {
+        let request = |counters: &FrontendCounters, route| {
+            counters.request(route, Some(StatusCode::OK), Duration::ZERO);
+        };
+        let before = FrontendMetrics::new(["api", "gone", "idle"], None);
+        let old = before.counters();
+        old.connection_opened();
+        request(&old, Some(0));
+        request(&old, Some(1));
+
+        let after = FrontendMetrics::new(["new", "idle", "api"], Some(&before));
+        let new = after.counters();
+        request(&old, Some(0));
+        request(&new, Some(2));
+        request(&new, None);
+        new.connection_closed();
+
+        assert_eq!(served(&after), [("api", 3), ("default", 1)]);
+        let traffic = after.traffic();
+        assert_eq!(
+            (traffic.connections_active, traffic.connections_total),
+            (0, 1)
+        );
+    }
+
+    #[test]
+    fn routes_of_one_name_are_one_series() {
+        let metrics = FrontendMetrics::new([Route::DEFAULT], None);
+        let counters = metrics.counters();
+        counters.request(Some(0), None, Duration::ZERO);
+        counters.request(None, None, Duration::ZERO);
+        assert_eq!(served(&metrics), [("default", 2)]);
+    }
+
+    #[test]
+    fn failures_go_with_their_pool() {
+        let metrics = FrontendMetrics::new([], None);
+        let (counters, pool) = (metrics.counters(), PoolMetrics::new("app"));
+        counters.failure(Some(&pool), Reason::Shed);
+        counters.failure(Some(&pool), Reason::Shed);
+        counters.failure(None, Reason::NoRoute);
+        let occurred = || -> Vec<_> {
+            let failures = metrics.failures().into_iter();
+            failures
+                .map(|(pool, why, count)| (pool.is_some(), why, count))
+                .collect()
+        };
+        assert_eq!(
+            occurred(),
+            [(true, Reason::Shed, 2), (false, Reason::NoRoute, 1)]
+        );
+        drop(pool);
+        assert_eq!(occurred(), [(false, Reason::NoRoute, 1)]);
+    }
+}
