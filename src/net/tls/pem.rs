@@ -1,0 +1,93 @@
+//! Certificates and keys from PEM files, with errors at the setting that names the file.
+
+use std::fmt::Display;
+use std::fs;
+use std::sync::Arc;
+
+use rustls::RootCertStore;
+use rustls::crypto::aws_lc_rs::sign::any_supported_type;
+use rustls::pki_types::pem::{Error, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::SigningKey;
+
+use crate::config::{Diagnostic, FilePath};
+
+/// Some seventy times a system's whole bundle of roots.
+const MAX_FILE_SIZE: u64 = 16 << 20;
+
+/// An error that reads "`FILE` `predicate`".
+pub fn fault(file: &FilePath, predicate: impl Display) -> Diagnostic {
+    let path = file.path.display();
+    file.place.error(format!("`{path}` {predicate}"))
+}
+
+/// Every certificate in the file, in order: at least one.
+pub fn certificates(file: &FilePath) -> Result<Vec<CertificateDer<'static>>, Diagnostic> {
+    let text = read(file)?;
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+    match found {
+        Ok(found) if found.is_empty() => Err(missing(file, "certificate", "CERTIFICATE")),
+        found => found.map_err(|error| damaged(file, &error)),
+    }
+}
+
+/// The first key in the file: PKCS#1, SEC1 or PKCS#8.
+pub fn key(file: &FilePath) -> Result<Arc<dyn SigningKey>, Diagnostic> {
+    let text = read(file)?;
+    let der = PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|error| match error {
+        _ if text.contains("ENCRYPTED") => fault(file, "holds a key that needs a passphrase")
+            .help("decrypt it with `openssl pkey -in FILE -out NEW_FILE`"),
+        Error::NoItemsFound => missing(file, "private key", "PRIVATE KEY"),
+        error => damaged(file, &error),
+    })?;
+    any_supported_type(&der).map_err(|_| {
+        fault(file, "holds a key that cannot be used")
+            .help("keys are RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519")
+    })
+}
+
+/// The certificates of `file` as authorities to trust.
+pub fn roots(
+    file: &FilePath,
+    certificates: &[CertificateDer<'_>],
+) -> Result<RootCertStore, Diagnostic> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates {
+        let added = roots.add(certificate.clone());
+        added.map_err(|error| fault(file, format!("holds an unusable certificate: {error}")))?;
+    }
+    Ok(roots)
+}
+
+fn read(file: &FilePath) -> Result<String, Diagnostic> {
+    let unreadable = |error| fault(file, format!("cannot be read: {error}"));
+    let metadata = fs::metadata(&file.path).map_err(unreadable)?;
+    if !metadata.is_file() {
+        return Err(fault(file, "is not a regular file"));
+    }
+    if metadata.len() > MAX_FILE_SIZE {
+        let limit = bytesize::ByteSize(MAX_FILE_SIZE);
+        return Err(fault(file, format!("is larger than {limit}")));
+    }
+    let bytes = fs::read(&file.path).map_err(unreadable)?;
+    // The parser skips a section whose marker does not start a line, as after a byte-order mark,
+    // an indent, or `cat` of a file with no last newline.
+    let text = String::from_utf8_lossy(&bytes).replace("-----BEGIN ", "\n-----BEGIN ");
+    Ok(text.replace("-----END ", "\n-----END "))
+}
+
+fn missing(file: &FilePath, what: &str, label: &str) -> Diagnostic {
+    fault(file, format!("holds no {what}")).help(format!(
+        "expected PEM text with `-----BEGIN {label}-----`; convert DER, PKCS#12 or UTF-16 first"
+    ))
+}
+
+/// The parser's own messages quote the file, which may hold a key.
+fn damaged(file: &FilePath, error: &Error) -> Diagnostic {
+    let how = match error {
+        Error::MissingSectionEnd { .. } => "a section has no `-----END` line",
+        Error::IllegalSectionStart { .. } => "a `-----BEGIN` line is malformed",
+        _ => "a section is not base64",
+    };
+    fault(file, format!("is damaged: {how}"))
+}
