@@ -1,4 +1,4 @@
 //! The flow of an HTTP exchange, a TCP session and a UDP datagram.
 
-mod snapshot;
+pub mod snapshot;
 pub mod udp;
