@@ -62,6 +62,7 @@ impl Route {
 pub struct Conditions {
     /// In lower case, with no final dot. `*.example.com` stands for one label.
     pub hosts: Vec<String>,
+    /// All of one kind.
     pub paths: Vec<PathMatch>,
     pub methods: Vec<Method>,
     /// Names are in lower case.
@@ -161,9 +162,11 @@ pub struct RateLimit {
     pub key: Key,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AfterWrite {
     pub pool: PoolId,
     /// The file's `for`.
     pub window: Duration,
+    /// Named after the pool, so that routes with the same primary share it.
+    pub cookie: String,
 }

@@ -92,6 +92,22 @@ impl FilePath {
 #[derive(Clone, Debug)]
 pub struct Pattern(pub regex::bytes::Regex);
 
+/// Paths and keys are bytes, so `.` takes any byte, a decoded line feed included.
+impl Pattern {
+    pub fn new(source: &str) -> Result<Pattern, regex::Error> {
+        let mut builder = regex::bytes::RegexBuilder::new(source);
+        let builder = builder.unicode(false).dot_matches_new_line(true);
+        builder.build().map(Pattern)
+    }
+
+    /// What [`Pattern::new`] would compile, at a small part of the cost.
+    pub fn syntax(source: &str) -> Result<regex_syntax::hir::Hir, Box<regex_syntax::Error>> {
+        let mut builder = regex_syntax::ParserBuilder::new();
+        let builder = builder.unicode(false).dot_matches_new_line(true);
+        Ok(builder.utf8(false).build().parse(source)?)
+    }
+}
+
 impl PartialEq for Pattern {
     fn eq(&self, other: &Pattern) -> bool {
         self.0.as_str() == other.0.as_str()

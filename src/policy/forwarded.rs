@@ -1,0 +1,188 @@
+//! Who the client is, and how the backend is told.
+
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use rand::Rng;
+use smallvec::SmallVec;
+
+use super::Decision;
+use crate::message::{Fields, Name};
+
+/// Carries the subject of a verified client certificate. No peer's own is ever passed on.
+pub const CLIENT_SUBJECT: &str = "X-Client-Subject";
+
+/// What a connection knows of its client.
+#[derive(Clone, Debug)]
+pub struct Client {
+    /// The socket's peer, or the source in its PROXY header.
+    pub peer: IpAddr,
+    /// May be left at zero unless `Policy::needs_local_port`.
+    pub local_port: u16,
+    pub tls: bool,
+    pub subject: Option<Box<str>>,
+}
+
+impl Client {
+    /// A client without TLS.
+    pub fn new(peer: IpAddr) -> Client {
+        Client {
+            peer,
+            local_port: 0,
+            tls: false,
+            subject: None,
+        }
+    }
+}
+
+/// Networks that are sorted and do not overlap.
+pub(super) struct Trusted(Vec<IpNet>);
+
+impl Trusted {
+    pub fn new(networks: &Vec<IpNet>) -> Trusted {
+        let mut networks = IpNet::aggregate(networks);
+        networks.sort_by_key(IpNet::addr);
+        Trusted(networks)
+    }
+
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        let after = self.0.partition_point(|network| network.addr() <= ip);
+        self.0[..after].last().is_some_and(|net| net.contains(&ip))
+    }
+
+    /// Each proxy appends its own peer to `X-Forwarded-For`, so the list is believed from the
+    /// right, for as long as whoever wrote an entry is trusted.
+    pub fn identify(&self, fields: &Fields, client: &Client) -> Decision {
+        let mut ip = client.peer.to_canonical();
+        if !self.contains(ip) {
+            return Decision::new(ip, client.tls, false);
+        }
+        for hop in fields.list(Name::XForwardedFor).rev().map_while(parse_hop) {
+            ip = hop;
+            if !self.contains(ip) {
+                break;
+            }
+        }
+        let scheme = fields.list(Name::XForwardedProto).next();
+        let secure = scheme.map_or(client.tls, |scheme| {
+            scheme.eq_ignore_ascii_case(b"https") || scheme.eq_ignore_ascii_case(b"wss")
+        });
+        Decision::new(ip, secure, true)
+    }
+}
+
+/// Some cloud balancers add the client's port.
+fn parse_hop(text: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(text).ok()?;
+    let with_port = |_| text.parse().map(|address: SocketAddr| address.ip());
+    Some(text.parse().or_else(with_port).ok()?.to_canonical())
+}
+
+/// Drops the claims that this peer may not make, and adds the proxy's own.
+pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
+    fields.retain(|name| !is_claim(name) || (via_proxy && may_be_relayed(name)));
+
+    let mut scratch = SmallVec::<[u8; 128]>::new();
+    if via_proxy {
+        for hop in fields.list(Name::XForwardedFor) {
+            scratch.extend_from_slice(hop);
+            scratch.extend_from_slice(b", ");
+        }
+        fields.remove(Name::XForwardedFor);
+    }
+    fields.add_with(Name::XForwardedFor, |out| {
+        out.extend_from_slice(&scratch);
+        write_ip(out, client.peer.to_canonical());
+    });
+    if fields.get(Name::XForwardedProto).is_none() {
+        fields.add(Name::XForwardedProto, scheme(client.tls));
+    }
+    if fields.get(Name::XForwardedHost).is_none()
+        && let Some(host) = fields.get(Name::Host)
+    {
+        scratch.clear();
+        scratch.extend_from_slice(host);
+        fields.add(Name::XForwardedHost, &scratch);
+    }
+    if let Some(subject) = &client.subject {
+        scratch.clear();
+        escape_subject(&mut scratch, subject);
+        fields.push(CLIENT_SUBJECT.as_bytes(), &scratch);
+    }
+}
+
+fn is_claim(name: &[u8]) -> bool {
+    match name {
+        [b'x' | b'X', ..] => {
+            (name.get(..12)).is_some_and(|start| spells(start, "X-Forwarded-"))
+                || spells(name, Name::XRealIp.text())
+                || spells(name, CLIENT_SUBJECT)
+        }
+        [b'f' | b'F', ..] => spells(name, Name::Forwarded.text()),
+        _ => false,
+    }
+}
+
+/// A trusted proxy vouches for the usual spellings, and passes on the others unread.
+fn may_be_relayed(name: &[u8]) -> bool {
+    !name.contains(&b'_') && !spells(name, CLIENT_SUBJECT)
+}
+
+/// CGI and its heirs (WSGI, Rack, PHP) cannot tell `_` from `-` in a name.
+fn spells(name: &[u8], usual: &str) -> bool {
+    let same = |(a, b): (&u8, u8)| a.eq_ignore_ascii_case(&b) || (*a, b) == (b'_', b'-');
+    name.len() == usual.len() && name.iter().zip(usual.bytes()).all(same)
+}
+
+/// Whatever a field cannot hold is written `\XX`, as RFC 4514 allows.
+fn escape_subject(out: &mut SmallVec<[u8; 128]>, subject: &str) {
+    for byte in subject.bytes() {
+        match byte {
+            b' '..=b'~' => out.push(byte),
+            _ => out.extend([b'\\'].into_iter().chain(HEX[usize::from(byte)])),
+        }
+    }
+}
+
+pub(super) fn scheme(secure: bool) -> &'static [u8] {
+    if secure { b"https" } else { b"http" }
+}
+
+pub(super) fn write_ip(out: &mut Vec<u8>, ip: IpAddr) {
+    let IpAddr::V4(ip) = ip else {
+        // Writing to a vector cannot fail.
+        let _ = write!(out, "{ip}");
+        return;
+    };
+    let (mut text, mut length) = ([0; 16], 0);
+    for octet in ip.octets() {
+        for (digit, from) in [(octet / 100, 100), (octet / 10 % 10, 10), (octet % 10, 0)] {
+            text[length] = b'0' + digit;
+            length += usize::from(octet >= from);
+        }
+        text[length] = b'.';
+        length += 1;
+    }
+    out.extend_from_slice(&text[..length - 1]);
+}
+
+static HEX: [[u8; 2]; 256] = {
+    let digits = b"0123456789abcdef";
+    let mut table = [[0; 2]; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        table[byte] = [digits[byte >> 4], digits[byte & 15]];
+        byte += 1;
+    }
+    table
+};
+
+pub(super) fn ensure_request_id(fields: &mut Fields, rng: &mut impl Rng) {
+    if fields.get(Name::XRequestId).is_none_or(<[u8]>::is_empty) {
+        let random = u128::from(rng.next_u64()) << 64 | u128::from(rng.next_u64());
+        let id = random.to_le_bytes().map(|byte| HEX[usize::from(byte)]);
+        fields.remove(Name::XRequestId);
+        fields.add(Name::XRequestId, id.as_flattened());
+    }
+}

@@ -1,0 +1,234 @@
+//! The first route in file order that matches, at a cost that does not grow with their number.
+//!
+//! Hosts and paths are each looked up in an index, which gives sorted lists of routes. Leaping
+//! from one side's next route to the other's finds those that both accept, in order. Only these
+//! have their other conditions tested.
+
+mod candidates;
+mod expressions;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use foldhash::HashMap;
+
+use super::{extract, path};
+use crate::config::{Conditions, Expect, PathMatch, Route};
+use crate::failure::{Failure, Reason};
+use crate::message::Request;
+use candidates::{Candidates, List};
+use expressions::Expressions;
+
+/// The first of a route's conditions that does not hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mismatch {
+    Host,
+    Path,
+    Method,
+    Header(String),
+    Query(String),
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Mismatch::Host => f.write_str("the host"),
+            Mismatch::Path => f.write_str("the path"),
+            Mismatch::Method => f.write_str("the method"),
+            Mismatch::Header(name) => write!(f, "header {name}"),
+            Mismatch::Query(name) => write!(f, "query parameter {name}"),
+        }?;
+        f.write_str(" does not match")
+    }
+}
+
+type Index = HashMap<Box<[u8]>, List>;
+
+#[derive(Default)]
+pub(super) struct Router {
+    count: usize,
+    any_host: List,
+    hosts: Index,
+    /// By what follows `*.`.
+    wildcards: Index,
+    any_path: List,
+    exact_paths: Index,
+    prefixes: Index,
+    longest_prefix: usize,
+    expressions: Expressions,
+}
+
+impl Router {
+    pub fn new(routes: &[Route], previous: Option<&Router>) -> Router {
+        let mut router = Router {
+            count: routes.len(),
+            expressions: Expressions::new(routes, previous.map(|old| &old.expressions)),
+            ..Router::default()
+        };
+        for (number, route) in (0..).zip(routes) {
+            router.add(number, &route.conditions);
+        }
+        router
+    }
+
+    fn add(&mut self, number: u32, conditions: &Conditions) {
+        let add = |index: &mut Index, key: &[u8]| index.entry(key.into()).or_default().push(number);
+        if conditions.hosts.is_empty() {
+            self.any_host.push(number);
+        }
+        for host in &conditions.hosts {
+            match host.strip_prefix("*.") {
+                Some(parent) => add(&mut self.wildcards, parent.as_bytes()),
+                None => add(&mut self.hosts, host.as_bytes()),
+            }
+        }
+        if conditions.paths.is_empty() {
+            self.any_path.push(number);
+        }
+        for path in &conditions.paths {
+            match path {
+                PathMatch::Exact(path) => add(&mut self.exact_paths, path),
+                PathMatch::Prefix(prefix) => {
+                    self.longest_prefix = self.longest_prefix.max(prefix.len());
+                    add(&mut self.prefixes, prefix);
+                }
+                PathMatch::Regex(_) => {}
+            }
+        }
+    }
+
+    pub fn reads_host(&self) -> bool {
+        self.any_host.len() < self.count
+    }
+
+    fn reads_path(&self) -> bool {
+        self.any_path.len() < self.count
+    }
+
+    /// The route's index, or the number of routes if none matches.
+    pub fn route(&self, routes: &[Route], request: &Request) -> Result<usize, Failure> {
+        if routes.is_empty() {
+            return Ok(0);
+        }
+        let hosts = self.by_host(self.host_of(request).as_deref());
+        let first = |path: &[u8]| self.first(routes, request, &hosts, path);
+        let raw = request.path();
+        if !self.reads_path() || path::is_plain(raw) {
+            return Ok(first(raw));
+        }
+        if raw.contains(&b'#') {
+            return Err(Failure::new(Reason::BadRequest, "the path has a fragment"));
+        }
+        let normalised = path::normalise(raw);
+        let index = first(&normalised);
+        let readings = path::readings(raw, &normalised);
+        if readings.iter().any(|reading| first(reading) < index) {
+            let cause = "the path is ambiguous: it meets another route before it is normalised";
+            return Err(Failure::new(Reason::BadRequest, cause));
+        }
+        Ok(index)
+    }
+
+    /// Routes of a TCP frontend have no condition but the host.
+    pub fn route_stream(&self, host: Option<&[u8]>) -> usize {
+        let first = self.by_host(host).next_from(0);
+        first.map_or(self.count, |number| number as usize)
+    }
+
+    /// Why each of the first few routes does not match.
+    pub fn mismatches(&self, earlier: &[Route], request: &Request) -> Vec<Mismatch> {
+        let hosts = self.by_host(self.host_of(request).as_deref());
+        let path = path::normalise(request.path());
+        let paths = self.by_path(&path);
+        let why = |(number, route): (u32, &Route)| {
+            if !hosts.contains(number) {
+                return Some(Mismatch::Host);
+            }
+            if !paths.contains(number) || !self.expressions.allow(number, &path) {
+                return Some(Mismatch::Path);
+            }
+            unmet(&route.conditions, request).map(|(mismatch, name)| mismatch(name.into()))
+        };
+        (0..).zip(earlier).filter_map(why).collect()
+    }
+
+    fn first(&self, routes: &[Route], request: &Request, hosts: &Candidates, path: &[u8]) -> usize {
+        let paths = self.by_path(path);
+        let mut from = 0;
+        while let Some(by_host) = hosts.next_from(from)
+            && let Some(by_path) = paths.next_from(by_host)
+        {
+            from = by_path;
+            if by_host == by_path {
+                let conditions = &routes[from as usize].conditions;
+                if unmet(conditions, request).is_none() && self.expressions.allow(from, path) {
+                    return from as usize;
+                }
+                from += 1;
+            }
+        }
+        self.count
+    }
+
+    fn host_of<'r>(&self, request: &'r Request) -> Option<Cow<'r, [u8]>> {
+        let host = self.reads_host().then(|| extract::host(request))?;
+        host.map(extract::fold_host)
+    }
+
+    fn by_host(&self, host: Option<&[u8]>) -> Candidates<'_> {
+        let mut found = Candidates::of(&self.any_host);
+        if let Some(host) = host {
+            found.extend(self.hosts.get(host));
+            if !self.wildcards.is_empty()
+                && let Some(dot @ 1..) = memchr::memchr(b'.', host)
+            {
+                found.extend(self.wildcards.get(&host[dot + 1..]));
+            }
+        }
+        found
+    }
+
+    /// A route found by its expression has yet to be tested against it.
+    fn by_path(&self, path: &[u8]) -> Candidates<'_> {
+        let mut found = Candidates::of(&self.any_path);
+        found.extend(self.exact_paths.get(path));
+        if !self.prefixes.is_empty() {
+            for end in 0..=path.len().min(self.longest_prefix) {
+                if end == 0 || path.get(end).is_none_or(|&byte| byte == b'/') {
+                    found.extend(self.prefixes.get(&path[..end]));
+                }
+            }
+        }
+        self.expressions.suggest(path, &mut found);
+        found
+    }
+}
+
+/// How to make a [`Mismatch`] from a name, which spares serving the allocation.
+type Unmet<'c> = (fn(String) -> Mismatch, &'c str);
+
+/// The first condition that fails, of those that no index covers.
+fn unmet<'c>(conditions: &'c Conditions, request: &Request) -> Option<Unmet<'c>> {
+    if !conditions.methods.is_empty() && !conditions.methods.contains(&request.method) {
+        return Some((|_| Mismatch::Method, ""));
+    }
+    for (name, expect) in &conditions.headers {
+        if !holds(expect, request.fields.named(name.as_bytes())) {
+            return Some((Mismatch::Header, name));
+        }
+    }
+    for (name, expect) in &conditions.query {
+        if !holds(expect, extract::parameters(request, name)) {
+            return Some((Mismatch::Query, name));
+        }
+    }
+    None
+}
+
+fn holds(expect: &Expect, mut values: impl Iterator<Item: AsRef<[u8]>>) -> bool {
+    match expect {
+        Expect::Present => values.next().is_some(),
+        Expect::Absent => values.next().is_none(),
+        Expect::Value(wanted) => values.any(|value| value.as_ref() == wanted.as_bytes()),
+    }
+}
