@@ -62,6 +62,13 @@ impl<T: Default> Shards<T> {
 #[derive(Debug)]
 pub struct Local<T>(Arc<CachePadded<T>>, PhantomData<*const ()>);
 
+impl<T> Local<T> {
+    /// The same shard, for a holder that must be `Send` but that stays on this thread.
+    pub fn share(&self) -> Arc<CachePadded<T>> {
+        self.0.clone()
+    }
+}
+
 impl<T> Deref for Local<T> {
     type Target = T;
 

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use foldhash::HashMap;
 use http::StatusCode;
 use parking_lot::Mutex;
@@ -191,6 +192,10 @@ impl FrontendCounters {
         self.traffic.sent.add(bytes);
     }
 
+    pub fn meter(&self) -> Meter {
+        Meter(self.traffic.share())
+    }
+
     /// A finished request. `route` is `None` if none matched, `status` if no reply was sent.
     #[inline]
     pub fn request(&self, route: Option<usize>, status: Option<StatusCode>, duration: Duration) {
@@ -214,6 +219,22 @@ impl FrontendCounters {
             (pool.clone(), shards.local())
         });
         failures[reason as usize].add(1);
+    }
+}
+
+/// Counts a client socket's bytes as they pass. Used off the thread that made it, it loses counts.
+#[derive(Clone, Debug)]
+pub struct Meter(Arc<CachePadded<Traffic>>);
+
+impl Meter {
+    #[inline]
+    pub fn received(&self, bytes: u64) {
+        self.0.received.add(bytes);
+    }
+
+    #[inline]
+    pub fn sent(&self, bytes: u64) {
+        self.0.sent.add(bytes);
     }
 }
 
