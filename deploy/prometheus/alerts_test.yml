@@ -1,0 +1,122 @@
+# Each alert is silent at first, and then fires.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="evenkeel", instance="lb"}'
+        values: 1x9 0x20
+      - series: 'up{job="other", instance="db"}'
+        values: 0x30
+    alert_rule_test:
+      - { alertname: EvenkeelDown, eval_time: 10m }
+      - alertname: EvenkeelDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: evenkeel, instance: lb }
+            exp_annotations: { summary: 'lb does not answer scrapes' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_backends{pool="app", state="up"}'
+        values: 2x9 0x20
+      - series: 'evenkeel_backends{pool="app", state="down"}'
+        values: 0x9 2x20
+    alert_rule_test:
+      - { alertname: EvenkeelPoolDown, eval_time: 10m }
+      - alertname: EvenkeelPoolDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, pool: app, state: up }
+            exp_annotations: { summary: 'Pool app has no usable backend' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_backend_up{pool="app", backend="a"}'
+        values: 1x9 0x5 1 0x10
+      - series: 'evenkeel_backend_up{pool="app", backend="b"}'
+        values: 1x9 0 1x20
+    alert_rule_test:
+      - { alertname: EvenkeelBackendDown, eval_time: 12m }
+      - alertname: EvenkeelBackendDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, pool: app, backend: a }
+            exp_annotations: { summary: 'Backend a of pool app is down' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_requests_total{frontend="web", route="api", code="404"}'
+        values: 0+540x30
+      - series: 'evenkeel_requests_total{frontend="web", route="default", code="502"}'
+        values: 0+6x9 60+60x20
+    alert_rule_test:
+      - { alertname: EvenkeelManyErrors, eval_time: 9m }
+      - alertname: EvenkeelManyErrors
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, frontend: web }
+            exp_annotations: { summary: 'Frontend web answers 10% of requests with 5xx' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_failures_total{frontend="web", pool="app", reason="shed"}'
+        values: 0 50x9 50+60x20
+      - series: 'evenkeel_failures_total{frontend="web", pool="app", reason="client_gone"}'
+        values: 0+60x30
+    alert_rule_test:
+      - { alertname: EvenkeelOverloaded, eval_time: 7m }
+      - alertname: EvenkeelOverloaded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, pool: app }
+            exp_annotations: { summary: 'Pool app is refusing work for want of capacity' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_failures_total{instance="lb", frontend="web", pool="app", reason="local_resources"}'
+        values: 1x9 2x20
+    alert_rule_test:
+      - { alertname: EvenkeelOutOfResources, eval_time: 9m }
+      - alertname: EvenkeelOutOfResources
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: lb }
+            exp_annotations: { summary: 'lb has run out of descriptors, ports or memory' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_config_last_reload_successful{instance="lb"}'
+        values: 1x9 0x20
+    alert_rule_test:
+      - { alertname: EvenkeelReloadFailed, eval_time: 12m }
+      - alertname: EvenkeelReloadFailed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lb }
+            exp_annotations: { summary: 'lb refused its file, and would not start with it' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_certificate_expiry_timestamp_seconds{frontend="web", certificate="site.pem"}'
+        values: 1210200x30
+    alert_rule_test:
+      - { alertname: EvenkeelCertificateExpiring, eval_time: 9m }
+      - alertname: EvenkeelCertificateExpiring
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, frontend: web, certificate: site.pem }
+            exp_annotations: { summary: 'site.pem expires within 14 days' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_log_lines_dropped_total{instance="lb", log="access"}'
+        values: 0x9 40x20
+    alert_rule_test:
+      - { alertname: EvenkeelLogLinesDropped, eval_time: 9m }
+      - alertname: EvenkeelLogLinesDropped
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lb, log: access }
+            exp_annotations: { summary: 'lb is dropping lines of its access log' }
