@@ -1,1 +1,0 @@
-//! Batched UDP sockets.
