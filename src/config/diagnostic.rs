@@ -83,6 +83,10 @@ impl Diagnostic {
         self
     }
 
+    pub(super) fn offset(&self) -> usize {
+        self.place.span.start
+    }
+
     fn render(&self, renderer: &Renderer) -> String {
         let level = match self.severity {
             Severity::Error => Level::ERROR,
@@ -152,7 +156,7 @@ impl Diagnostics {
     /// Errors come first, each kind in file order.
     fn render(&self, renderer: &Renderer) -> String {
         let mut sorted: Vec<_> = self.iter().collect();
-        sorted.sort_by_key(|one| (one.severity, one.place.span.start));
+        sorted.sort_by_key(|one| (one.severity, one.offset()));
         let shown = sorted.iter().take(MOST_SHOWN);
         let mut parts: Vec<_> = shown.map(|one| one.render(renderer)).collect();
         if sorted.len() > MOST_SHOWN {

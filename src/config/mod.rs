@@ -4,7 +4,61 @@
 //! mean the same, wherever in the file they stand.
 
 mod diagnostic;
+pub mod reader;
+mod sections;
 mod settings;
 
+use std::path::{Path, PathBuf};
+
 pub use diagnostic::{Diagnostic, Diagnostics, Place, Severity};
+use reader::Document;
+pub use sections::read_pool;
 pub use settings::*;
+
+#[derive(Debug)]
+pub struct Loaded {
+    pub config: Config,
+    pub warnings: Diagnostics,
+}
+
+/// Reads and validates the file, but opens none of those that it names.
+///
+/// The error holds everything that is wrong with it, and the warnings too.
+pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
+    read(&Document::open(path)?)
+}
+
+/// As [`load`], for a file whose text is at hand.
+pub fn parse(text: &str, path: &Path) -> Result<Loaded, Diagnostics> {
+    read(&Document::new(text, path))
+}
+
+fn read(document: &Document) -> Result<Loaded, Diagnostics> {
+    let (config, warnings) = document.read(sections::read_config)?;
+    Ok(Loaded { config, warnings })
+}
+
+/// The settings of `run --listen --to`: a frontend and a pool, both named `default`.
+pub fn from_flags(
+    listen: &[Listen],
+    backends: &[Backend],
+    protocol: Protocol,
+) -> Result<Loaded, Diagnostics> {
+    let quoted = |text: String| toml::Value::from(text.replace("${", "$${")).to_string();
+    let list = |items: Vec<String>| Vec::from_iter(items.into_iter().map(quoted)).join(", ");
+    let listen = list(listen.iter().map(Listen::to_string).collect());
+    let backends = list(backends.iter().map(|one| one.name.clone()).collect());
+    let text = format!(
+        "[frontends.default]\nprotocol = \"{protocol}\"\nlisten = [{listen}]\npool = \"default\"\n\
+         [pools.default]\nbackends = [{backends}]\n"
+    );
+    parse(&text, Path::new("(command line)"))
+}
+
+/// The file's `admin.socket`, even if the rest of it is broken: a running proxy must still be
+/// found then.
+pub fn admin_socket(path: &Path) -> Option<PathBuf> {
+    let socket = |root: reader::Table| root.get("admin")?.table()?.get("socket")?.path();
+    let document = Document::open(path).ok()?;
+    document.peek(socket).map(|socket| socket.path)
+}

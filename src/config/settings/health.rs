@@ -47,6 +47,12 @@ pub enum Probe {
     Script(Vec<Step>),
 }
 
+impl Probe {
+    pub fn is_http(&self) -> bool {
+        matches!(self, Probe::Http(_))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct HttpProbe {
     pub method: Method,

@@ -7,6 +7,7 @@ mod pool;
 mod route;
 mod values;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ pub struct Config {
     pub workers: Option<usize>,
     pub watch: bool,
     pub admin: Admin,
+    pub dns: Dns,
     pub log: Log,
     pub shutdown: Shutdown,
     /// In file order.
@@ -47,6 +49,12 @@ pub struct Admin {
     pub listen: Option<Listen>,
     /// `None` is a private per-user location.
     pub socket: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Dns {
+    /// Empty is the system's own.
+    pub servers: Vec<SocketAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

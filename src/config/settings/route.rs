@@ -80,7 +80,7 @@ pub enum PathMatch {
     Regex(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expect {
     Present,
     Absent,

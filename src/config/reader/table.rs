@@ -1,0 +1,157 @@
+//! A table whose keys are fixed. Those that nobody asks for are reported when it is dropped.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use toml::de::DeTable;
+
+use super::{Document, Value, suggest};
+use crate::config::{Diagnostic, Place};
+
+pub struct Table<'a> {
+    document: &'a Document,
+    entries: &'a DeTable<'a>,
+    /// `None` for the file as a whole.
+    span: Option<Range<usize>>,
+    asked: RefCell<SmallVec<[&'static str; 24]>>,
+    refused: RefCell<SmallVec<[&'static str; 8]>>,
+    /// Required keys that are absent, each with an example of its value.
+    missing: RefCell<Vec<(&'static str, &'static str)>>,
+}
+
+impl<'a> Table<'a> {
+    pub(super) fn new(
+        document: &'a Document,
+        entries: &'a DeTable<'a>,
+        span: Option<Range<usize>>,
+    ) -> Table<'a> {
+        Table {
+            document,
+            entries,
+            span,
+            asked: RefCell::default(),
+            refused: RefCell::default(),
+            missing: RefCell::default(),
+        }
+    }
+
+    pub(super) fn root(document: &'a Document, entries: &'a DeTable<'a>) -> Table<'a> {
+        Table::new(document, entries, None)
+    }
+
+    /// The key's value, unless it is absent or was refused.
+    pub fn get(&self, key: &'static str) -> Option<Value<'a>> {
+        if self.refused.borrow().contains(&key) {
+            return None;
+        }
+        self.asked.borrow_mut().push(key);
+        self.values().find(|value| value.key() == key)
+    }
+
+    /// As [`Table::get`], but absence is an error, whose help shows `key = example`.
+    pub fn require(&self, key: &'static str, example: &'static str) -> Option<Value<'a>> {
+        let value = self.get(key);
+        if value.is_none() {
+            self.missing.borrow_mut().push((key, example));
+        }
+        value
+    }
+
+    /// The key's value as `convert` reads it.
+    pub fn read<T>(
+        &self,
+        key: &'static str,
+        convert: impl FnOnce(Value<'a>) -> Option<T>,
+    ) -> Option<T> {
+        self.get(key).and_then(convert)
+    }
+
+    /// Overwrites `setting`, which holds its default, if the key is there.
+    pub fn set<T>(
+        &self,
+        key: &'static str,
+        setting: &mut T,
+        convert: impl FnOnce(Value<'a>) -> Option<T>,
+    ) {
+        if let Some(value) = self.read(key, convert) {
+            *setting = value;
+        }
+    }
+
+    /// Makes each of `keys` an error: it "means nothing" and then `where_`.
+    pub fn refuse(&self, keys: &[&'static str], where_: &str) {
+        for key in keys {
+            if let Some(value) = self.get(key) {
+                let message = format!("`{key}` means nothing {where_}");
+                self.report(value.key_place().error(message));
+            }
+            self.refused.borrow_mut().push(key);
+        }
+        self.asked.borrow_mut().retain(|key| !keys.contains(key));
+    }
+
+    /// The one of `keys` that is there. More than one is an error.
+    pub fn one_of(&self, keys: &[&'static str]) -> Option<Value<'a>> {
+        let mut present = keys.iter().filter_map(|key| self.get(key));
+        let first = present.next()?;
+        for other in present {
+            let message = format!("`{}` and `{}` exclude each other", first.key(), other.key());
+            let error = other.key_place().error(message);
+            self.report(error.related(&first.key_place(), "keep one of the two"));
+        }
+        Some(first)
+    }
+
+    /// Whether a key that has not been asked for looks like a misspelling of one of `keys`.
+    /// Its own error then says all that there is to say.
+    pub fn has_misspelt(&self, keys: &[&str]) -> bool {
+        (self.unknown()).any(|value| suggest::nearest(value.key(), keys).is_some())
+    }
+
+    /// Whether it has a key that has not been asked for.
+    pub fn has_unknown(&self) -> bool {
+        self.unknown().next().is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn place(&self) -> Place {
+        (self.span.clone()).map_or_else(Place::default, |span| self.document.place(span))
+    }
+
+    pub fn report(&self, diagnostic: Diagnostic) {
+        self.document.report(diagnostic);
+    }
+
+    fn values(&self) -> impl Iterator<Item = Value<'a>> {
+        Value::all_of(self.document, self.entries)
+    }
+
+    fn unknown(&self) -> impl Iterator<Item = Value<'a>> {
+        self.values().filter(|value| {
+            let (asked, refused) = (self.asked.borrow(), self.refused.borrow());
+            !asked.iter().chain(&*refused).any(|key| *key == value.key())
+        })
+    }
+}
+
+impl Drop for Table<'_> {
+    fn drop(&mut self) {
+        for value in self.unknown() {
+            let mut known = self.asked.borrow().to_vec();
+            known.sort_unstable();
+            known.dedup();
+            let error = (value.key_place()).error(format!("unknown key `{}`", value.key()));
+            self.report(error.help(suggest(value.key(), known)));
+        }
+        for (key, example) in self.missing.borrow().iter() {
+            if !self.has_misspelt(&[key]) {
+                let error = self.place().error(format!("`{key}` is missing"));
+                self.report(error.help(format!("add `{key} = {example}`")));
+            }
+        }
+    }
+}

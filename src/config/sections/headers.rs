@@ -1,0 +1,116 @@
+//! Header rules, and the templates in them.
+
+use super::common::is_token;
+use crate::config::reader::{Value, suggest};
+use crate::config::{HeaderRules, Piece, Template, Variable};
+
+/// Fields that describe one connection, and never get past the codec that reads them.
+pub const HOP_BY_HOP: [&str; 4] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "transfer-encoding",
+];
+
+/// The codecs rely on these to say what they did when they were read.
+const FRAMING: [&str; 4] = ["content-length", "expect", "te", "upgrade"];
+
+pub fn rules(value: Value) -> Option<HeaderRules> {
+    let (table, mut rules) = (value.table()?, HeaderRules::default());
+    table.set("set", &mut rules.set, |all| {
+        let set = fields(all)?.into_iter().filter_map(|entry| {
+            let template = template(entry, &field_value(entry)?)?;
+            Some((entry.key().to_owned(), template))
+        });
+        Some(set.collect())
+    });
+    table.set("remove", &mut rules.remove, |all| {
+        all.list(|item| match item.string()? {
+            name if name.eq_ignore_ascii_case("host") => {
+                item.fail("`Host` can be set, but not removed")
+            }
+            name => check_name(&name).map_or_else(|cause| item.fail(cause), |()| Some(name)),
+        })
+    });
+    Some(rules)
+}
+
+/// The entries of a table of fields to send, less those whose names will not do.
+pub fn fields(all: Value<'_>) -> Option<Vec<Value<'_>>> {
+    let (mut entries, mut seen) = (all.entries()?, foldhash::HashSet::default());
+    entries.retain(|entry| {
+        let name = entry.key();
+        let checked = check_name(name).and_then(|()| match seen.insert(name.to_lowercase()) {
+            true => Ok(()),
+            false => Err(format!("`{name}` is set twice: names ignore letter case")),
+        });
+        let report = |cause| all.report(entry.key_place().error(cause));
+        checked.map_err(report).is_ok()
+    });
+    Some(entries)
+}
+
+fn check_name(name: &str) -> Result<(), String> {
+    let mut reserved = HOP_BY_HOP.iter().chain(&FRAMING);
+    if !is_token(name) {
+        Err(format!("`{name}` cannot be the name of a header"))
+    } else if reserved.any(|other| name.eq_ignore_ascii_case(other)) {
+        Err(format!(
+            "`{name}` is the proxy's to manage: it frames the message or its connection"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+pub fn field_value(value: Value) -> Option<String> {
+    let text = value.verbatim()?;
+    match text.trim() {
+        text if text.contains(|c: char| c.is_ascii_control() && c != '\t') => {
+            value.fail("a header cannot hold a line break or another control character")
+        }
+        text => Some(text.into()),
+    }
+}
+
+pub fn template(value: Value, mut rest: &str) -> Option<Template> {
+    const LITERAL: &str = "for a brace itself, write `{{`";
+    let (mut pieces, mut text) = (Vec::new(), String::new());
+    let end_text = |pieces: &mut Vec<Piece>, text: &mut String| {
+        pieces.extend((!text.is_empty()).then(|| Piece::Text(std::mem::take(text))));
+    };
+    // `}}` is one brace only where it closes a `{{`, so JSON may be written either way.
+    let mut open = 0;
+    while let Some(at) = rest.find(['{', '}']) {
+        let (brace, after) = rest[at..].split_at(1);
+        text.push_str(&rest[..at]);
+        rest = after;
+        if brace == "}" {
+            text.push('}');
+            if open > 0 {
+                open -= 1;
+                rest = after.strip_prefix('}').unwrap_or(after);
+            }
+        } else if let Some(after) = after.strip_prefix('{') {
+            text.push('{');
+            (rest, open) = (after, open + 1);
+        } else {
+            let Some((name, after)) = after.split_once('}') else {
+                return value.fail_with("`{` is not closed", LITERAL);
+            };
+            let mut variables = Variable::ALL.iter();
+            let Some(variable) = variables.find(|v| name.trim().eq_ignore_ascii_case(v.name()))
+            else {
+                let known = suggest(name, Variable::ALL.iter().map(|v| v.name()));
+                let message = format!("unknown placeholder `{{{name}}}`");
+                return value.fail_with(message, format!("{known} ({LITERAL})"));
+            };
+            end_text(&mut pieces, &mut text);
+            pieces.push(Piece::Variable(*variable));
+            rest = after;
+        }
+    }
+    text.push_str(rest);
+    end_text(&mut pieces, &mut text);
+    Some(Template(pieces))
+}
