@@ -1,1 +1,33 @@
-//! The `wire` module.
+//! HTTP/1 and HTTP/2 to and from the neutral message.
+//!
+//! An exchange has a [`Client`] at one end and a [`Backend`] at the other, and knows neither's version.
+
+mod backend;
+pub mod http1;
+pub mod http2;
+mod rules;
+
+use std::task::{Context, Poll};
+
+pub use backend::Backend;
+
+use crate::message::Response;
+use crate::net::{Sink, Source, Stream};
+
+/// The source of a request's body and the sink of its response's.
+pub trait Client: Source + Sink {
+    /// Queues an interim response, if the client can take one.
+    fn inform(&mut self, response: &mut Response);
+
+    /// Queues the final response's head. With `last`, no other request may follow on HTTP/1.
+    fn respond(&mut self, response: &mut Response, last: bool);
+
+    /// Ready once the client has hung up.
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    /// Breaks the response off, in a way that the client can't take for its end.
+    fn abort(&mut self);
+
+    /// The connection itself, after a 101.
+    fn tunnel(&mut self) -> Option<&mut Stream>;
+}

@@ -1,0 +1,49 @@
+//! One timer for all of a task's deadlines.
+//!
+//! Deadlines mostly move later, on every request or byte. The timer is left alone when they do: it
+//! fires early, finds that the deadline has moved, and only then is set again.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::task::coop::unconstrained;
+use tokio::time::{Sleep, sleep_until};
+
+use super::clock;
+use crate::time::Time;
+
+/// Belongs to one task, whose waker it keeps.
+#[derive(Default)]
+pub struct Alarm {
+    sleep: Option<Pin<Box<Sleep>>>,
+    set_for: Time,
+}
+
+impl Alarm {
+    /// Ready once `deadline` has passed.
+    #[inline]
+    pub fn poll(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()> {
+        let running = self.sleep.as_ref().is_some_and(|sleep| !sleep.is_elapsed());
+        if deadline == Time::NEVER || (running && self.set_for <= deadline) {
+            return Poll::Pending;
+        }
+        self.set(cx, deadline)
+    }
+
+    fn set(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()> {
+        if clock::now() >= deadline {
+            return Poll::Ready(());
+        }
+        self.set_for = deadline;
+        let timer = sleep_until(clock::instant(deadline));
+        let sleep = match &mut self.sleep {
+            Some(sleep) => {
+                sleep.set(timer);
+                sleep
+            }
+            none => none.insert(Box::pin(timer)),
+        };
+        // This poll is the only one, so it must store the waker even when the task is due to yield.
+        Pin::new(&mut unconstrained(sleep)).poll(cx)
+    }
+}

@@ -1,0 +1,163 @@
+//! A byte queue that holds memory only while it holds bytes.
+//!
+//! Blocks come from the thread's spares and go back the moment they empty, so a worker with any
+//! number of connections cycles through the same few, which stay in its cache.
+
+use std::cell::RefCell;
+
+/// The most that one read takes, and the size of every recycled block.
+pub const BLOCK: usize = 64 * 1024;
+const SPARE_BLOCKS: usize = 64;
+/// Up to this many waiting bytes are not worth a whole block.
+const FEW_BYTES: usize = 4 * 1024;
+
+thread_local! {
+    #[expect(clippy::vec_box, reason = "the box is what a buffer holds, and is recycled too")]
+    static SPARE: RefCell<Vec<Box<Block>>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Block {
+    bytes: Box<[u8]>,
+    start: usize,
+    end: usize,
+}
+
+impl Block {
+    fn with_size(size: usize) -> Box<Block> {
+        let spare = || SPARE.with_borrow_mut(Vec::pop);
+        (size == BLOCK).then(spare).flatten().unwrap_or_else(|| {
+            let bytes = vec![0; size].into();
+            Box::new(Block { bytes, start: 0, end: 0 })
+        })
+    }
+
+    fn recycle(mut self: Box<Block>) {
+        (self.start, self.end) = (0, 0);
+        // The spares are already gone if the thread is exiting.
+        let _ = SPARE.try_with(|spare| {
+            let mut spare = spare.borrow_mut();
+            if self.bytes.len() == BLOCK && spare.len() < SPARE_BLOCKS {
+                spare.push(self);
+            }
+        });
+    }
+}
+
+#[derive(Default)]
+pub struct Buffer(Option<Box<Block>>);
+
+impl Buffer {
+    pub fn bytes(&self) -> &[u8] {
+        self.0.as_ref().map_or(&[], |block| &block.bytes[block.start..block.end])
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match &mut self.0 {
+            Some(block) => &mut block.bytes[block.start..block.end],
+            None => &mut [],
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.as_ref().map_or(0, |block| block.end - block.start)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Drops bytes from the front.
+    pub fn consume(&mut self, count: usize) {
+        match &mut self.0 {
+            Some(block) if count < block.end - block.start => block.start += count,
+            _ => self.clear(),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        if let Some(block) = self.0.take() {
+            block.recycle();
+        }
+    }
+
+    #[inline]
+    pub fn extend(&mut self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.room(bytes.len())[..bytes.len()].copy_from_slice(bytes);
+            self.commit(bytes.len());
+        }
+    }
+
+    /// At least `wanted` bytes of space at the back, to write into and then [`commit`](Self::commit).
+    #[inline]
+    pub fn room(&mut self, wanted: usize) -> &mut [u8] {
+        let free = self.0.as_ref().map_or(0, |block| block.bytes.len() - block.end);
+        if free < wanted {
+            self.move_to((self.len() + wanted).next_power_of_two().max(BLOCK));
+        }
+        match &mut self.0 {
+            Some(block) => &mut block.bytes[block.end..],
+            None => &mut [],
+        }
+    }
+
+    #[inline]
+    pub fn commit(&mut self, count: usize) {
+        if let Some(block) = &mut self.0 {
+            block.end += count;
+        }
+    }
+
+    /// Gives up spare room before a wait, so that a trickling peer costs only what it has sent.
+    pub fn park(&mut self) {
+        match self.len() {
+            0 => self.clear(),
+            len @ ..=FEW_BYTES if self.0.as_ref().is_some_and(|block| block.bytes.len() > len) => {
+                self.move_to(len);
+            }
+            _ => {}
+        }
+    }
+
+    fn move_to(&mut self, size: usize) {
+        let mut block = Block::with_size(size);
+        if let Some(old) = self.0.take() {
+            block.end = old.end - old.start;
+            block.bytes[..block.end].copy_from_slice(&old.bytes[old.start..old.end]);
+            old.recycle();
+        }
+        self.0 = Some(block);
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_bytes_in_order_through_growing_and_parking() {
+        let bytes: Vec<u8> = (0..3 * BLOCK).map(|index| (index % 251) as u8).collect();
+        let mut buffer = Buffer::default();
+        bytes.chunks(1000).for_each(|piece| buffer.extend(piece));
+        buffer.consume(bytes.len() - 10);
+        buffer.park();
+        buffer.extend(b"more");
+        assert_eq!(buffer.bytes(), [&bytes[bytes.len() - 10..], b"more"].concat());
+    }
+
+    #[test]
+    fn holds_no_more_than_its_bytes_while_waiting() {
+        let mut buffer = Buffer::default();
+        buffer.extend(b"GET /");
+        buffer.park();
+        assert_eq!(buffer.0.as_ref().map(|block| block.bytes.len()), Some(5));
+        buffer.consume(5);
+        assert!(buffer.0.is_none());
+    }
+}

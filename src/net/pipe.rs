@@ -1,0 +1,110 @@
+//! Kernel pipes, which move bytes between sockets without copying them (Linux's `splice`).
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::task::{Context, Poll, ready};
+
+use super::Socket;
+
+const CAPACITY: usize = 1024 * 1024;
+/// Slow readers hold their pipes. Past this many in a thread, bytes are copied instead.
+const MOST_IN_USE: usize = 32;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Ends>> = const { RefCell::new(Vec::new()) };
+    static IN_USE: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Ends {
+    read: OwnedFd,
+    write: OwnedFd,
+}
+
+/// Goes back to the spares only when empty: no stream ever sees another's bytes.
+pub(super) struct Pipe {
+    ends: Option<Ends>,
+    len: usize,
+}
+
+impl Pipe {
+    pub fn take() -> Option<Pipe> {
+        if IN_USE.get() >= MOST_IN_USE {
+            return None;
+        }
+        let ends = SPARE.with_borrow_mut(Vec::pop).or_else(|| system::open().ok())?;
+        IN_USE.set(IN_USE.get() + 1);
+        Some(Pipe { ends: Some(ends), len: 0 })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Takes up to `limit` bytes into the empty pipe, and gives the count: 0 at the end of the stream.
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>, from: &Socket, limit: u64) -> Poll<io::Result<usize>> {
+        if let Some(ends) = &self.ends {
+            let limit = limit.min(CAPACITY as u64) as usize;
+            let receive = |socket: &_| system::splice(socket, &ends.write, limit);
+            // A pipe can run out of slots before bytes, so a short count says nothing of the socket.
+            self.len = ready!(from.poll_receive(cx, receive, |_| false))?;
+        }
+        Poll::Ready(Ok(self.len))
+    }
+
+    pub fn poll_drain(&mut self, cx: &mut Context<'_>, to: &Socket) -> Poll<io::Result<()>> {
+        while let (Some(ends), len @ 1..) = (&self.ends, self.len) {
+            self.len -= ready!(to.poll_send(cx, |socket| system::splice(&ends.read, socket, len)))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        IN_USE.set(IN_USE.get() - 1);
+        if self.len == 0 {
+            // The spares are already gone if the thread is exiting.
+            let _ = SPARE.try_with(|spare| spare.borrow_mut().extend(self.ends.take()));
+        }
+    }
+}
+
+/// Closes this thread's unused pipes.
+pub fn close_spare_pipes() {
+    SPARE.with_borrow_mut(Vec::clear);
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use std::os::fd::AsFd;
+
+    use nix::fcntl::{self, FcntlArg, OFlag, SpliceFFlags};
+
+    use super::{CAPACITY, Ends, io};
+
+    /// Fails past the user's allowance of pipe memory, where a small pipe would lose to a copy.
+    pub fn open() -> io::Result<Ends> {
+        let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        fcntl::fcntl(&write, FcntlArg::F_SETPIPE_SZ(CAPACITY as i32))?;
+        Ok(Ends { read, write })
+    }
+
+    pub fn splice(from: &impl AsFd, to: &impl AsFd, len: usize) -> io::Result<usize> {
+        let flags = SpliceFFlags::SPLICE_F_MOVE | SpliceFFlags::SPLICE_F_NONBLOCK;
+        Ok(fcntl::splice(from, None, to, None, len, flags)?)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use super::{Ends, io};
+
+    pub fn open() -> io::Result<Ends> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn splice<From, To>(_: &From, _: &To, _: usize) -> io::Result<usize> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}

@@ -1,0 +1,221 @@
+//! Moves one direction of a body, a tunnel or a TCP session from a source to a sink.
+//!
+//! Invariants: nothing is read while the sink is behind, which is the backpressure; and the sink is
+//! flushed before any wait for the source, so no byte waits for a later one.
+
+use std::io;
+use std::task::{Context, Poll, ready};
+
+use super::pipe::Pipe;
+use super::{Socket, Stream};
+use crate::message::Fields;
+
+/// A sink this far behind is flushed before the source is read again.
+const BACKLOG: usize = 32 * 1024;
+/// From this size on, a piece is cheaper to splice than to copy.
+const BULK: usize = 32 * 1024;
+
+/// What went wrong at one end. The caller knows whose end it is, and makes a `Failure` of it.
+#[derive(Debug, thiserror::Error)]
+pub enum Broken {
+    #[error("closed the connection")]
+    Closed,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("{0}")]
+    Malformed(&'static str),
+    #[error("{0}")]
+    HeadTooLarge(&'static str),
+    #[error("the body is larger than max_body")]
+    BodyTooLarge,
+    /// The peer promises that it did not act on the request.
+    #[error("refused the stream")]
+    Refused,
+}
+
+pub enum Piece<'a> {
+    Data(&'a [u8]),
+    /// The end, with any trailers.
+    End(Option<Fields>),
+}
+
+pub trait Source {
+    /// Gives the same data until it is consumed.
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>>;
+
+    /// Takes data off the front: the last piece, or bytes taken from [`Source::raw`].
+    fn consume(&mut self, count: usize);
+
+    /// The socket, and how many of its next bytes are data that may be taken unseen.
+    fn raw(&self) -> Option<(&Socket, u64)> {
+        None
+    }
+}
+
+pub trait Sink {
+    /// Queues data.
+    fn write(&mut self, data: &[u8]);
+
+    /// Queues the end.
+    fn finish(&mut self, trailers: Option<&Fields>);
+
+    /// Bytes queued and not yet sent.
+    fn backlog(&self) -> usize;
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>>;
+
+    /// The socket, if data goes to it unchanged.
+    fn raw(&self) -> Option<&Socket> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum End {
+    #[default]
+    Source,
+    Sink,
+}
+
+#[derive(Default)]
+pub struct Pump {
+    /// Bytes of data taken from the source.
+    pub moved: u64,
+    /// The end that the last poll waited for, or that failed.
+    pub at: End,
+    /// Set when a poll takes a byte from the source or gives one to the sink. Its users clear it.
+    pub stirred: bool,
+    /// The source has ended.
+    pub ended: bool,
+    bulk: bool,
+    pipe: Option<Pipe>,
+}
+
+impl Pump {
+    /// Ready once the sink has sent everything, the end included.
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut impl Source,
+        sink: &mut impl Sink,
+    ) -> Poll<Result<(), Broken>> {
+        loop {
+            if self.ended {
+                return self.poll_flush(cx, sink);
+            }
+            if self.pipe.is_some() || sink.backlog() >= BACKLOG {
+                ready!(self.poll_flush(cx, sink))?;
+            }
+            if self.bulk && ready!(self.poll_splice(cx, source, sink))? {
+                continue;
+            }
+            match source.poll_piece(cx) {
+                Poll::Ready(Ok(Piece::Data(data))) => {
+                    let count = data.len();
+                    sink.write(data);
+                    self.took(count, source);
+                }
+                Poll::Ready(Ok(Piece::End(trailers))) => {
+                    sink.finish(trailers.as_ref());
+                    (self.ended, self.stirred) = (true, true);
+                }
+                Poll::Ready(Err(broken)) => {
+                    self.at = End::Source;
+                    return Poll::Ready(Err(broken));
+                }
+                Poll::Pending => {
+                    ready!(self.poll_flush(cx, sink))?;
+                    self.at = End::Source;
+                    return Poll::Pending;
+                }
+            }
+        }
+    }
+
+    fn took(&mut self, count: usize, source: &mut impl Source) {
+        source.consume(count);
+        self.moved += count as u64;
+        self.stirred = true;
+        self.bulk = count >= BULK;
+    }
+
+    /// Takes the next piece into a pipe. False if it has to be copied instead.
+    fn poll_splice(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut impl Source,
+        sink: &mut impl Sink,
+    ) -> Poll<Result<bool, Broken>> {
+        let raw = source.raw().filter(|&(_, limit)| limit >= BULK as u64 && sink.raw().is_some());
+        let Some((socket, limit)) = raw else { return Poll::Ready(Ok(false)) };
+        ready!(self.poll_flush(cx, sink))?;
+        let Some(mut pipe) = Pipe::take() else { return Poll::Ready(Ok(false)) };
+        self.at = End::Source;
+        let count = ready!(pipe.poll_fill(cx, socket, limit))?;
+        if count > 0 {
+            self.pipe = Some(pipe);
+            self.took(count, source);
+        }
+        Poll::Ready(Ok(count > 0))
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>, sink: &mut impl Sink) -> Poll<Result<(), Broken>> {
+        self.at = End::Sink;
+        if let (Some(pipe), Some(socket)) = (&mut self.pipe, sink.raw()) {
+            let before = pipe.len();
+            let drained = pipe.poll_drain(cx, socket);
+            self.stirred |= pipe.len() < before;
+            ready!(drained)?;
+            self.pipe = None;
+        }
+        let before = sink.backlog();
+        let flushed = sink.poll_flush(cx);
+        self.stirred |= sink.backlog() != before;
+        flushed
+    }
+}
+
+/// A stream is a source of everything that its peer sends until it closes.
+impl Source for Stream {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+        if self.input.is_empty() && ready!(self.poll_fill(cx))? == 0 {
+            return Poll::Ready(Ok(Piece::End(None)));
+        }
+        Poll::Ready(Ok(Piece::Data(self.input.bytes())))
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.input.consume(count);
+    }
+
+    fn raw(&self) -> Option<(&Socket, u64)> {
+        let socket = self.plain_socket().filter(|_| self.input.is_empty())?;
+        Some((socket, u64::MAX))
+    }
+}
+
+/// A stream is a sink whose end is a half-close.
+impl Sink for Stream {
+    fn write(&mut self, data: &[u8]) {
+        self.output.extend(data);
+    }
+
+    fn finish(&mut self, _: Option<&Fields>) {
+        self.end();
+    }
+
+    fn backlog(&self) -> usize {
+        Stream::backlog(self)
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        match self.is_ending() {
+            true => self.poll_shut_down(cx).map_err(Broken::Io),
+            false => Stream::poll_flush(self, cx).map_err(Broken::Io),
+        }
+    }
+
+    fn raw(&self) -> Option<&Socket> {
+        self.plain_socket()
+    }
+}

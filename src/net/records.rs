@@ -1,0 +1,137 @@
+//! TLS records to and from plaintext, free of I/O.
+//!
+//! rustls's unbuffered interface leaves the buffers to us, so an idle TLS connection holds none.
+//! Invariant: every whole record in `incoming` has been processed when a call returns.
+
+use std::io::{self, ErrorKind};
+
+use rustls::CommonState;
+use rustls::client::UnbufferedClientConnection;
+use rustls::server::UnbufferedServerConnection;
+use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
+
+use super::Buffer;
+
+pub enum Session {
+    Server(UnbufferedServerConnection),
+    Client(UnbufferedClientConnection),
+}
+
+pub(super) struct Records {
+    session: Session,
+    pub incoming: Buffer,
+    pub outgoing: Buffer,
+    /// The peer has sent `close_notify`.
+    pub peer_closed: bool,
+}
+
+/// What to send once all that has arrived is dealt with.
+#[derive(Clone, Copy)]
+pub(super) enum Then<'a> {
+    Nothing,
+    Encrypt(&'a [u8]),
+    CloseNotify,
+}
+
+enum Step {
+    Again,
+    PeerClosed,
+    Done,
+}
+
+impl Records {
+    pub fn new(session: Session, incoming: Buffer) -> Records {
+        let outgoing = Buffer::default();
+        Records { session, incoming, outgoing, peer_closed: false }
+    }
+
+    pub fn state(&self) -> &CommonState {
+        match &self.session {
+            Session::Server(session) => session,
+            Session::Client(session) => session,
+        }
+    }
+
+    /// Decrypts `incoming` onto `plaintext`, and queues what is to be sent on `outgoing`.
+    pub fn advance(&mut self, plaintext: &mut Buffer, then: Then<'_>) -> io::Result<()> {
+        loop {
+            match self.step(plaintext, then) {
+                Ok(Step::Again) => {}
+                Ok(Step::PeerClosed) => self.peer_closed = true,
+                Ok(Step::Done) => return Ok(()),
+                Err(error) => {
+                    // rustls has queued an alert that tells the peer why.
+                    while self.state().wants_write() && self.step(plaintext, Then::Nothing).is_ok() {}
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    fn step(&mut self, plaintext: &mut Buffer, then: Then<'_>) -> io::Result<Step> {
+        let (incoming, outgoing) = (self.incoming.bytes_mut(), &mut self.outgoing);
+        let (discard, step) = match &mut self.session {
+            Session::Server(tls) => act(tls.process_tls_records(incoming), plaintext, outgoing, then),
+            Session::Client(tls) => act(tls.process_tls_records(incoming), plaintext, outgoing, then),
+        };
+        self.incoming.consume(discard);
+        step
+    }
+}
+
+fn act<Side>(
+    status: UnbufferedStatus<'_, '_, Side>,
+    plaintext: &mut Buffer,
+    outgoing: &mut Buffer,
+    then: Then<'_>,
+) -> (usize, io::Result<Step>) {
+    let mut discard = status.discard;
+    let step = status.state.map_err(invalid).and_then(|state| match (state, then) {
+        (ConnectionState::ReadTraffic(mut traffic), _) => {
+            while let Some(record) = traffic.next_record().transpose().map_err(invalid)? {
+                discard += record.discard;
+                plaintext.extend(record.payload);
+            }
+            Ok(Step::Again)
+        }
+        (ConnectionState::EncodeTlsData(mut data), _) => {
+            let encode = |room: &mut [u8]| match data.encode(room) {
+                Ok(count) => Ok(count),
+                Err(EncodeError::InsufficientSize(size)) => Err(EncryptError::InsufficientSize(size)),
+                Err(EncodeError::AlreadyEncoded) => Ok(0),
+            };
+            append(outgoing, encode).map(|()| Step::Again)
+        }
+        (ConnectionState::TransmitTlsData(data), _) => {
+            data.done();
+            Ok(Step::Again)
+        }
+        (ConnectionState::PeerClosed, _) => Ok(Step::PeerClosed),
+        (ConnectionState::WriteTraffic(mut traffic), Then::Encrypt(bytes)) => {
+            append(outgoing, |room| traffic.encrypt(bytes, room)).map(|()| Step::Done)
+        }
+        (ConnectionState::WriteTraffic(mut traffic), Then::CloseNotify) => {
+            append(outgoing, |room| traffic.queue_close_notify(room)).map(|()| Step::Done)
+        }
+        (_, Then::Encrypt(_)) => Err(ErrorKind::BrokenPipe.into()),
+        _ => Ok(Step::Done),
+    });
+    (discard, step)
+}
+
+/// Lets `write` add to `outgoing`, with more room if it asks for it.
+fn append(
+    outgoing: &mut Buffer,
+    mut write: impl FnMut(&mut [u8]) -> Result<usize, EncryptError>,
+) -> io::Result<()> {
+    let count = match write(outgoing.room(1)) {
+        Err(EncryptError::InsufficientSize(size)) => write(outgoing.room(size.required_size)),
+        result => result,
+    };
+    outgoing.commit(count.map_err(invalid)?);
+    Ok(())
+}
+
+fn invalid(error: impl std::error::Error + Send + Sync + 'static) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, error)
+}

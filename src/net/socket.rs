@@ -1,0 +1,153 @@
+//! A non-blocking stream socket, TCP or Unix, that makes no system call it can do without.
+
+use std::io::{self, ErrorKind, Read};
+use std::mem::MaybeUninit;
+use std::net::{Shutdown, SocketAddr};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use socket2::{SockAddr, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::listen;
+use crate::telemetry::Meter;
+
+/// Holds a write back so that the close that follows shares its packet.
+#[cfg(target_os = "linux")]
+const BEFORE_CLOSE: i32 = nix::libc::MSG_MORE;
+#[cfg(not(target_os = "linux"))]
+const BEFORE_CLOSE: i32 = 0;
+
+pub struct Socket {
+    fd: AsyncFd<socket2::Socket>,
+    meter: Option<Meter>,
+}
+
+impl Socket {
+    /// Takes a non-blocking socket from a listener, and counts its bytes on `meter`.
+    pub fn accepted(socket: std::net::TcpStream, meter: Meter) -> io::Result<Socket> {
+        let fd = AsyncFd::new(socket.into())?;
+        Ok(Socket { fd, meter: Some(meter) })
+    }
+
+    pub async fn connect(address: &SockAddr, keepalive: Option<Duration>) -> io::Result<Socket> {
+        let socket = open(address)?;
+        if !address.is_unix() {
+            socket.set_tcp_nodelay(true)?;
+            if let Some(time) = keepalive {
+                socket.set_tcp_keepalive(&listen::keepalive(time))?;
+            }
+        }
+        match socket.connect(address) {
+            Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => return Err(error),
+            _ => {}
+        }
+        let fd = AsyncFd::new(socket)?;
+        let failed = fd.writable().await?.ready().is_write_closed();
+        // A peer that accepts and then closes at once has not refused: reading will tell.
+        match failed.then(|| fd.get_ref().take_error()).transpose()?.flatten() {
+            Some(error) => Err(error),
+            None => Ok(Socket { fd, meter: None }),
+        }
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.fd.get_ref().local_addr().ok()?.as_socket()
+    }
+
+    /// Whether a read might give something. Makes no system call.
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.fd.poll_read_ready(cx).map(drop)
+    }
+
+    /// Whether the peer has neither sent nor closed. Makes no system call in the usual case.
+    pub fn is_quiet(&self) -> bool {
+        let peek = |socket: &socket2::Socket| socket.peek(&mut [MaybeUninit::uninit()]);
+        let peeked = self.fd.try_io(Interest::READABLE, peek);
+        peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+
+    pub fn poll_read(&self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        // A short read has emptied the socket, which saves the read that would say so.
+        let room = into.len();
+        self.poll_receive(cx, |mut socket| socket.read(into), |count| count < room)
+    }
+
+    /// Runs `receive` when there is something to take. `emptied` tells from its count if that was all.
+    pub(super) fn poll_receive(
+        &self,
+        cx: &mut Context<'_>,
+        mut receive: impl FnMut(&socket2::Socket) -> io::Result<usize>,
+        emptied: impl Fn(usize) -> bool,
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            let mut readiness = ready!(self.fd.poll_read_ready(cx))?;
+            match receive(self.fd.get_ref()) {
+                Ok(count) => {
+                    if count > 0 && emptied(count) {
+                        readiness.clear_ready();
+                    }
+                    if let Some(meter) = &self.meter {
+                        meter.received(count as u64);
+                    }
+                    return Poll::Ready(Ok(count));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => readiness.clear_ready(),
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+        }
+    }
+
+    /// With `last`, the caller must shut the socket down or close it next.
+    pub fn poll_write(&self, cx: &mut Context<'_>, bytes: &[u8], last: bool) -> Poll<io::Result<usize>> {
+        let flags = if last { BEFORE_CLOSE } else { 0 };
+        self.poll_send(cx, |socket| socket.send_with_flags(bytes, flags))
+    }
+
+    /// Runs `send` at once, since there is nearly always room, and again whenever there is more.
+    pub(super) fn poll_send(
+        &self,
+        cx: &mut Context<'_>,
+        mut send: impl FnMut(&socket2::Socket) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            match send(self.fd.get_ref()) {
+                // Events are gathered on this thread, so none can come between the send and the clear.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    ready!(self.fd.poll_write_ready(cx))?.clear_ready();
+                }
+                Err(error) => return Poll::Ready(Err(error)),
+                Ok(count) => {
+                    if let Some(meter) = &self.meter {
+                        meter.sent(count as u64);
+                    }
+                    return Poll::Ready(Ok(count));
+                }
+            }
+        }
+    }
+
+    pub fn shut_down(&self) -> io::Result<()> {
+        self.fd.get_ref().shutdown(Shutdown::Write)
+    }
+
+    /// Makes the coming close a reset, which the peer can't take for a clean end.
+    pub fn reset_on_close(&self) {
+        // This fails only if the connection is already dead.
+        let _ = self.fd.get_ref().set_linger(Some(Duration::ZERO));
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
+    socket2::Socket::new(address.domain(), Type::STREAM.nonblocking(), None)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(address.domain(), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+

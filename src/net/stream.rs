@@ -1,0 +1,237 @@
+//! A connection as two queues of plaintext, over a socket and perhaps TLS.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+
+use rustls::CommonState;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::buffer::BLOCK;
+use super::records::{Records, Session, Then};
+use super::{Buffer, Socket};
+
+/// A read asks for at least this much room.
+const SMALLEST_READ: usize = 16 * 1024;
+/// A read takes at most this much, so that it fits one block even once framed and encrypted.
+pub(super) const LARGEST_READ: usize = BLOCK - 4 * 1024;
+
+pub struct Stream {
+    socket: Socket,
+    tls: Option<Box<Records>>,
+    pub input: Buffer,
+    pub output: Buffer,
+    sending: Sending,
+    /// Set whenever the socket takes a byte. Its users clear it.
+    pub wrote: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sending {
+    Open,
+    /// Nothing follows what is queued.
+    Ending,
+    /// That, and `close_notify` is queued behind it.
+    Sealed,
+    ShutDown,
+}
+
+impl Stream {
+    pub fn new(socket: Socket) -> Stream {
+        Stream {
+            socket,
+            tls: None,
+            input: Buffer::default(),
+            output: Buffer::default(),
+            sending: Sending::Open,
+            wrote: false,
+        }
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// The socket, if its bytes are the stream's own.
+    pub fn plain_socket(&self) -> Option<&Socket> {
+        self.tls.is_none().then_some(&self.socket)
+    }
+
+    pub fn tls(&self) -> Option<&CommonState> {
+        self.tls.as_deref().map(Records::state)
+    }
+
+    /// Switches to TLS. What is in `input` is the start of the handshake, and `output` goes before it.
+    pub async fn handshake(&mut self, session: Session) -> io::Result<()> {
+        let mut records = Records::new(session, mem::take(&mut self.input));
+        records.outgoing = mem::take(&mut self.output);
+        self.tls = Some(Box::new(records));
+        self.decrypt()?;
+        // The last flight stays queued, to share a packet with the first plaintext.
+        while self.tls().is_some_and(CommonState::is_handshaking) {
+            if poll_fn(|cx| self.poll_records(cx)).await? == 0 {
+                return Err(io::Error::new(ErrorKind::UnexpectedEof, "closed during the TLS handshake"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds to `input`, and gives the count: 0 at the end of the stream.
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if self.tls.is_none() {
+            return poll_read(&self.socket, cx, &mut self.input);
+        }
+        let before = self.input.len();
+        self.input.park();
+        while self.input.len() == before && ready!(self.poll_records(cx))? > 0 {}
+        Poll::Ready(Ok(self.input.len() - before))
+    }
+
+    /// Whether [`poll_fill`](Self::poll_fill) might give something. Makes no system call.
+    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
+        match &self.tls {
+            Some(tls) if tls.peer_closed => Poll::Ready(()),
+            _ => self.socket.poll_readable(cx),
+        }
+    }
+
+    /// Whether the peer has neither sent nor closed.
+    pub fn is_quiet(&self) -> bool {
+        let stirred = |tls: &Records| tls.peer_closed || !tls.incoming.is_empty();
+        self.input.is_empty() && !self.tls.as_deref().is_some_and(stirred) && self.socket.is_quiet()
+    }
+
+    /// Reads and decrypts, and gives the count of bytes read from the socket.
+    fn poll_records(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let Some(tls) = self.tls.as_deref_mut().filter(|tls| !tls.peer_closed) else {
+            return Poll::Ready(Ok(0));
+        };
+        let Poll::Ready(count) = poll_read(&self.socket, cx, &mut tls.incoming)? else {
+            // The peer may be waiting for a handshake message before it says more.
+            ready!(self.poll_send(cx))?;
+            return Poll::Pending;
+        };
+        // Many peers omit `close_notify`, so only an end within a record counts as a break.
+        if count == 0 && !tls.incoming.is_empty() {
+            return Poll::Ready(Err(ErrorKind::UnexpectedEof.into()));
+        }
+        Poll::Ready(self.decrypt().map(|()| count))
+    }
+
+    fn decrypt(&mut self) -> io::Result<()> {
+        let Some(tls) = &mut self.tls else { return Ok(()) };
+        let result = tls.advance(&mut self.input, Then::Nothing);
+        if result.is_err() {
+            // The alert is a courtesy, sent only if it goes at once.
+            let _ = self.poll_send(&mut Context::from_waker(Waker::noop()));
+        }
+        result
+    }
+
+    /// Bytes queued and not yet taken by the socket.
+    pub fn backlog(&self) -> usize {
+        self.output.len() + self.tls.as_ref().map_or(0, |tls| tls.outgoing.len())
+    }
+
+    /// Says that nothing follows `output`. Once it is flushed, shut the stream down or drop it.
+    pub fn end(&mut self) {
+        if self.sending == Sending::Open {
+            self.sending = Sending::Ending;
+        }
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.sending != Sending::Open
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Some(tls) = &mut self.tls {
+            if !self.output.is_empty() {
+                tls.advance(&mut self.input, Then::Encrypt(self.output.bytes()))?;
+                self.output.clear();
+            }
+            if self.sending == Sending::Ending {
+                self.sending = Sending::Sealed;
+                tls.advance(&mut self.input, Then::CloseNotify)?;
+            }
+        }
+        self.poll_send(cx)
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let last = self.is_ending();
+        let queue = self.tls.as_mut().map_or(&mut self.output, |tls| &mut tls.outgoing);
+        while !queue.is_empty() {
+            let count = ready!(self.socket.poll_write(cx, queue.bytes(), last))?;
+            queue.consume(count);
+            self.wrote = true;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Flushes, then closes the sending half.
+    pub fn poll_shut_down(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.end();
+        ready!(self.poll_flush(cx))?;
+        if mem::replace(&mut self.sending, Sending::ShutDown) != Sending::ShutDown {
+            self.socket.shut_down()?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Ends the stream if that needs no wait, so that a TLS peer gets its `close_notify`.
+    pub fn close(&mut self) {
+        self.end();
+        let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));
+    }
+}
+
+fn poll_read(socket: &Socket, cx: &mut Context<'_>, buffer: &mut Buffer) -> Poll<io::Result<usize>> {
+    let room = buffer.room(SMALLEST_READ);
+    let limit = room.len().min(LARGEST_READ);
+    let result = socket.poll_read(cx, &mut room[..limit]);
+    match result {
+        Poll::Ready(Ok(count @ 1..)) => buffer.commit(count),
+        _ => buffer.park(),
+    }
+    result
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.input.is_empty() {
+            ready!(self.poll_fill(cx))?;
+        }
+        let count = self.input.len().min(into.remaining());
+        into.put_slice(&self.input.bytes()[..count]);
+        self.input.consume(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+/// Writes gather until a flush, so that many HTTP/2 frames share one record and one system call.
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let stream = self.get_mut();
+        if stream.backlog() >= LARGEST_READ {
+            ready!(stream.poll_flush(cx))?;
+        }
+        let count = bytes.len().min(LARGEST_READ - stream.backlog());
+        stream.output.extend(&bytes[..count]);
+        Poll::Ready(Ok(count))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().poll_shut_down(cx)
+    }
+}

@@ -1,0 +1,51 @@
+//! A new connection to a backend.
+
+use std::future::poll_fn;
+use std::io;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use rustls::client::UnbufferedClientConnection;
+use socket2::SockAddr;
+
+use crate::config::{Address, Target};
+use crate::failure::{Failure, Reason};
+use crate::net::tls::Connector;
+use crate::net::{Session, Socket, Stream};
+
+/// Connects, sends `preamble`, and then makes the TLS handshake. The caller sets the time limit.
+pub async fn dial(
+    address: &Address,
+    keepalive: Option<Duration>,
+    preamble: &[u8],
+    tls: Option<(&Connector, &Target)>,
+) -> Result<Stream, Failure> {
+    let failed = |error| connect_failure(address, &error);
+    let peer = match address {
+        Address::Tcp(address) => SockAddr::from(*address),
+        Address::Unix(path) => SockAddr::unix(path).map_err(failed)?,
+    };
+    let mut stream = Stream::new(Socket::connect(&peer, keepalive).await.map_err(failed)?);
+    stream.output.extend(preamble);
+    let Some((connector, target)) = tls else {
+        poll_fn(|cx| stream.poll_flush(cx)).await.map_err(failed)?;
+        return Ok(stream);
+    };
+    let failed = |error: &dyn std::fmt::Display| Failure::new(Reason::BackendTls, format!("{address}: {error}"));
+    let session = UnbufferedClientConnection::new(connector.config().clone(), connector.server_name(target)?)
+        .map(Session::Client)
+        .map_err(|error| failed(&error))?;
+    Box::pin(stream.handshake(session)).await.map_err(|error| failed(&error))?;
+    Ok(stream)
+}
+
+/// Tells what the backend did from what this machine has run out of.
+pub fn connect_failure(address: &Address, error: &io::Error) -> Failure {
+    use Errno::*;
+    let reason = match error.raw_os_error().map(Errno::from_raw) {
+        Some(EADDRNOTAVAIL | EADDRINUSE | EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC) => Reason::LocalResources,
+        Some(ETIMEDOUT) => Reason::ConnectTimeout,
+        _ => Reason::ConnectFailed,
+    };
+    Failure::new(reason, format!("{address}: {error}"))
+}

@@ -1,0 +1,98 @@
+//! The backend's end of one exchange, in either version.
+
+use std::task::{Context, Poll};
+
+use super::{http1, http2};
+use crate::message::{Fields, Request, Response};
+use crate::net::{Broken, Piece, Sink, Socket, Source, Stream};
+
+/// The sink of a request's body and the source of its response's.
+pub enum Backend {
+    Http1(Box<http1::Connection>),
+    Http2(Box<http2::BackendStream>),
+}
+
+macro_rules! either {
+    ($backend:expr, $end:ident => $call:expr) => {
+        match $backend {
+            Backend::Http1($end) => $call,
+            Backend::Http2($end) => $call,
+        }
+    };
+}
+
+impl Backend {
+    /// Queues the request's head. `max_head` limits the response's.
+    pub fn send(&mut self, request: &mut Request, keep_alive: bool, max_head: usize) -> Result<(), Broken> {
+        match self {
+            Backend::Http1(connection) => {
+                connection.limit_head(max_head);
+                connection.send_request(request, keep_alive);
+                Ok(())
+            }
+            Backend::Http2(stream) => stream.send_request(request, max_head),
+        }
+    }
+
+    /// The next head, interim or final.
+    pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
+        either!(self, end => end.poll_response(cx))
+    }
+
+    /// Whether any of the request may have left this process.
+    pub fn has_sent(&self) -> bool {
+        match self {
+            Backend::Http1(connection) => connection.stream.wrote,
+            Backend::Http2(stream) => stream.has_sent(),
+        }
+    }
+
+    /// Whether part of a head has arrived.
+    pub fn is_mid_head(&self) -> bool {
+        matches!(self, Backend::Http1(connection) if !connection.stream.input.is_empty())
+    }
+
+    /// The connection itself, after a 101.
+    pub fn tunnel(&mut self) -> Option<&mut Stream> {
+        match self {
+            Backend::Http1(connection) => Some(&mut connection.stream),
+            Backend::Http2(_) => None,
+        }
+    }
+}
+
+impl Source for Backend {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+        either!(self, end => end.poll_piece(cx))
+    }
+
+    fn consume(&mut self, count: usize) {
+        either!(self, end => end.consume(count))
+    }
+
+    fn raw(&self) -> Option<(&Socket, u64)> {
+        either!(self, end => Source::raw(&**end))
+    }
+}
+
+impl Sink for Backend {
+    fn write(&mut self, data: &[u8]) {
+        either!(self, end => end.write(data))
+    }
+
+    fn finish(&mut self, trailers: Option<&Fields>) {
+        either!(self, end => end.finish(trailers))
+    }
+
+    fn backlog(&self) -> usize {
+        either!(self, end => end.backlog())
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        either!(self, end => end.poll_flush(cx))
+    }
+
+    fn raw(&self) -> Option<&Socket> {
+        either!(self, end => Sink::raw(&**end))
+    }
+}

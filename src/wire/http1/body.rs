@@ -1,0 +1,154 @@
+//! Where an HTTP/1 body ends (RFC 9112 sections 6 and 7), free of I/O.
+//!
+//! Chunked coding is read strictly and written anew, so the next hop can't see different bounds.
+
+use super::head::{head_end, parse_trailers, write_fields};
+use crate::message::Fields;
+use crate::net::{Broken, Buffer};
+
+/// The longest chunk-size line, extensions included.
+const LONGEST_CHUNK_LINE: usize = 4096;
+
+/// How the end of a body is marked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    Length(u64),
+    Chunked,
+    UntilClose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// This many bytes of a sized body are left.
+    Length(u64),
+    UntilClose,
+    ChunkSize,
+    ChunkData(u64),
+    ChunkEnd,
+    /// This much of the trailer section is known not to hold its end.
+    Trailers(usize),
+}
+
+/// What the front of the input is.
+#[derive(Debug)]
+pub enum Step {
+    /// Nothing yet.
+    NeedMore,
+    /// This much framing, to drop.
+    Skip(usize),
+    /// This much data. Report what is taken of it to [`Decoder::consume`].
+    Data(usize),
+    /// The end of the body: this much framing to drop, and any trailers.
+    End(usize, Option<Fields>),
+}
+
+#[derive(Debug)]
+pub struct Decoder(State);
+
+impl Decoder {
+    pub fn new(framing: Framing) -> Decoder {
+        Decoder(match framing {
+            Framing::Length(length) => State::Length(length),
+            Framing::Chunked => State::ChunkSize,
+            Framing::UntilClose => State::UntilClose,
+        })
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.0 == State::Length(0)
+    }
+
+    pub fn ends_at_close(&self) -> bool {
+        self.0 == State::UntilClose
+    }
+
+    /// How many of the next bytes are data.
+    pub fn data_ahead(&self) -> u64 {
+        match self.0 {
+            State::Length(left) | State::ChunkData(left) => left,
+            State::UntilClose => u64::MAX,
+            _ => 0,
+        }
+    }
+
+    pub fn consume(&mut self, count: usize) {
+        self.0 = match self.0 {
+            State::Length(left) => State::Length(left - count as u64),
+            State::ChunkData(left) if left == count as u64 => State::ChunkEnd,
+            State::ChunkData(left) => State::ChunkData(left - count as u64),
+            other => other,
+        }
+    }
+
+    pub fn decode(&mut self, input: &[u8], max_trailers: usize) -> Result<Step, Broken> {
+        let (step, next) = match self.0 {
+            State::Length(0) => return Ok(Step::End(0, None)),
+            _ if input.is_empty() => return Ok(Step::NeedMore),
+            State::Length(_) | State::ChunkData(_) | State::UntilClose => {
+                return Ok(Step::Data(self.data_ahead().min(input.len() as u64) as usize));
+            }
+            State::ChunkSize => match chunk_size(input)? {
+                Some((line, 0)) => (Step::Skip(line), State::Trailers(0)),
+                Some((line, size)) => (Step::Skip(line), State::ChunkData(size)),
+                None => return Ok(Step::NeedMore),
+            },
+            State::ChunkEnd => match input {
+                [b'\r', b'\n', ..] => (Step::Skip(2), State::ChunkSize),
+                [b'\r'] => return Ok(Step::NeedMore),
+                _ => return Err(Broken::Malformed("a chunk is longer than its size")),
+            },
+            State::Trailers(_) if input.starts_with(b"\r\n") => (Step::End(2, None), State::Length(0)),
+            State::Trailers(_) if input[0] == b'\n' => {
+                return Err(Broken::Malformed("a chunked body ends in a bare line feed"));
+            }
+            State::Trailers(searched) => match head_end(input, searched) {
+                Some(end) if end <= max_trailers => {
+                    (Step::End(end, Some(parse_trailers(&input[..end])?)), State::Length(0))
+                }
+                None if input.len() < max_trailers => (Step::NeedMore, State::Trailers(input.len())),
+                _ => return Err(Broken::HeadTooLarge("the trailers are larger than max_header_size")),
+            },
+        };
+        self.0 = next;
+        Ok(step)
+    }
+}
+
+/// The length of the chunk-size line at the front of `input`, and the size that it gives.
+fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, Broken> {
+    const BAD: Broken = Broken::Malformed("a chunk size is not valid");
+    let input = &input[..input.len().min(LONGEST_CHUNK_LINE)];
+    let Some(feed) = input.iter().position(|&byte| byte == b'\n') else {
+        return if input.len() < LONGEST_CHUNK_LINE { Ok(None) } else { Err(BAD) };
+    };
+    let line = input[..feed].strip_suffix(b"\r").ok_or(BAD)?;
+    let digits = line.iter().take_while(|byte| byte.is_ascii_hexdigit()).count();
+    let (digits, extension) = line.split_at(digits);
+    let is_text = |byte: &u8| *byte == b'\t' || !byte.is_ascii_control();
+    if !extension.iter().all(is_text) || !matches!(extension.trim_ascii_start(), [] | [b';', ..]) {
+        return Err(BAD);
+    }
+    let size = str::from_utf8(digits).ok().and_then(|digits| u64::from_str_radix(digits, 16).ok());
+    Ok(Some((feed + 1, size.ok_or(BAD)?)))
+}
+
+pub fn write_chunk(out: &mut Buffer, data: &[u8]) {
+    // An empty chunk would end the body.
+    if data.is_empty() {
+        return;
+    }
+    for place in (0..=data.len().ilog2() / 4).rev() {
+        out.extend(&[b"0123456789abcdef"[data.len() >> (4 * place) & 0xf]]);
+    }
+    out.extend(b"\r\n");
+    out.extend(data);
+    out.extend(b"\r\n");
+}
+
+pub fn write_last_chunk(out: &mut Buffer, trailers: Option<&Fields>) {
+    out.extend(b"0\r\n");
+    if let Some(trailers) = trailers {
+        write_fields(out, trailers);
+    }
+    out.extend(b"\r\n");
+}

@@ -1,0 +1,214 @@
+//! An HTTP/1 connection, toward a client or a backend.
+
+use std::task::{Context, Poll, ready};
+
+use http::{Method, Version};
+
+use super::body::{Decoder, Framing, Step, write_chunk, write_last_chunk};
+use super::head::{self, Parsed};
+use crate::message::{Body, Fields, Request, Response};
+use crate::net::{Broken, Piece, Sink, Socket, Source, Stream};
+use crate::wire::{Client, rules};
+
+/// While a client waits, this much of what it sends next is read, to learn whether it hangs up.
+const READ_AHEAD: usize = 64 * 1024;
+
+pub struct Connection {
+    pub stream: Stream,
+    incoming: Decoder,
+    outgoing: Framing,
+    /// The message being sent has not been queued to its end.
+    sending: bool,
+    keep_alive: bool,
+    /// The version of the client's request.
+    version: Version,
+    /// The request sent to the backend was a `HEAD`.
+    asked_head: bool,
+    /// This much of the input is known not to hold the end of a head.
+    searched: u32,
+    max_head: u32,
+}
+
+impl Connection {
+    pub fn new(stream: Stream) -> Connection {
+        Connection {
+            stream,
+            incoming: Decoder::new(Framing::Length(0)),
+            outgoing: Framing::Length(0),
+            sending: false,
+            keep_alive: true,
+            version: Version::HTTP_11,
+            asked_head: false,
+            searched: 0,
+            max_head: 0,
+        }
+    }
+
+    /// Sets the largest head, and the largest trailer section, that will be read.
+    pub fn limit_head(&mut self, bytes: usize) {
+        self.max_head = u32::try_from(bytes).unwrap_or(u32::MAX);
+    }
+
+    /// Whether the last exchange ended whole in both directions, and another may follow.
+    pub fn is_reusable(&self) -> bool {
+        self.keep_alive && self.has_read_all() && !self.sending && self.stream.backlog() == 0
+    }
+
+    pub fn has_read_all(&self) -> bool {
+        self.incoming.is_done()
+    }
+
+    /// Whether the message just received lets the connection go on.
+    pub fn keeps_alive(&self) -> bool {
+        self.keep_alive
+    }
+
+    pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Broken>> {
+        self.keep_alive = true;
+        let request = ready!(self.poll_head(cx, head::parse_request))?;
+        self.version = request.version;
+        Poll::Ready(Ok(request))
+    }
+
+    /// Queues a request's head.
+    pub fn send_request(&mut self, request: &mut Request, keep_alive: bool) {
+        self.stream.wrote = false;
+        self.asked_head = request.method == Method::HEAD;
+        self.keep_alive = keep_alive;
+        self.outgoing = head::write_request(&mut self.stream.output, request, keep_alive);
+        self.sending = true;
+    }
+
+    /// The next head, interim or final.
+    pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
+        let to_head = self.asked_head;
+        self.poll_head(cx, |input| head::parse_response(input, to_head))
+    }
+
+    fn poll_head<Head>(
+        &mut self,
+        cx: &mut Context<'_>,
+        parse: impl Fn(&[u8]) -> Result<Option<Parsed<Head>>, Broken>,
+    ) -> Poll<Result<Head, Broken>> {
+        loop {
+            let input = self.stream.input.bytes();
+            let input = &input[..input.len().min(self.max_head as usize)];
+            let searched = (self.searched as usize).min(input.len());
+            // A head that trickles in is parsed again only once it may be whole.
+            if input.len() > searched
+                && (searched == 0 || head::head_end(input, searched).is_some())
+                && let Some(parsed) = parse(input)?
+            {
+                self.stream.input.consume(parsed.len);
+                self.searched = 0;
+                self.incoming = Decoder::new(parsed.framing);
+                self.keep_alive &= parsed.keep_alive;
+                return Poll::Ready(Ok(parsed.head));
+            }
+            if input.len() == self.max_head as usize {
+                return Poll::Ready(Err(rules::HEAD_TOO_LARGE));
+            }
+            self.searched = input.len() as u32;
+            if ready!(self.stream.poll_fill(cx))? == 0 {
+                return Poll::Ready(Err(Broken::Closed));
+            }
+        }
+    }
+}
+
+impl Source for Connection {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+        loop {
+            match self.incoming.decode(self.stream.input.bytes(), self.max_head as usize)? {
+                Step::Data(count) => return Poll::Ready(Ok(Piece::Data(&self.stream.input.bytes()[..count]))),
+                Step::Skip(count) => self.stream.input.consume(count),
+                Step::End(count, trailers) => {
+                    self.stream.input.consume(count);
+                    return Poll::Ready(Ok(Piece::End(trailers)));
+                }
+                Step::NeedMore => match ready!(self.stream.poll_fill(cx))? {
+                    0 if self.incoming.ends_at_close() => return Poll::Ready(Ok(Piece::End(None))),
+                    0 => return Poll::Ready(Err(Broken::Closed)),
+                    _ => {}
+                },
+            }
+        }
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.incoming.consume(count);
+        self.stream.input.consume(count);
+    }
+
+    fn raw(&self) -> Option<(&Socket, u64)> {
+        let (socket, _) = Source::raw(&self.stream)?;
+        Some((socket, self.incoming.data_ahead()))
+    }
+}
+
+impl Sink for Connection {
+    fn write(&mut self, data: &[u8]) {
+        match self.outgoing {
+            Framing::Chunked => write_chunk(&mut self.stream.output, data),
+            Framing::Length(_) | Framing::UntilClose => self.stream.output.extend(data),
+        }
+    }
+
+    fn finish(&mut self, trailers: Option<&Fields>) {
+        self.sending = false;
+        if self.outgoing == Framing::Chunked {
+            write_last_chunk(&mut self.stream.output, trailers);
+        }
+    }
+
+    fn backlog(&self) -> usize {
+        self.stream.backlog()
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        self.stream.poll_flush(cx).map_err(Broken::Io)
+    }
+
+    fn raw(&self) -> Option<&Socket> {
+        self.stream.plain_socket().filter(|_| self.outgoing != Framing::Chunked)
+    }
+}
+
+impl Client for Connection {
+    fn inform(&mut self, response: &mut Response) {
+        if self.version == Version::HTTP_11 {
+            head::write_response(&mut self.stream.output, response, self.version, true);
+        }
+    }
+
+    fn respond(&mut self, response: &mut Response, last: bool) {
+        let ends_at_close = response.body == Body::Streamed && self.version == Version::HTTP_10;
+        self.keep_alive &= !last && !ends_at_close;
+        let keep_alive = self.keep_alive || response.status.is_informational();
+        self.outgoing = head::write_response(&mut self.stream.output, response, self.version, keep_alive);
+        self.sending = true;
+    }
+
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while self.stream.input.len() < READ_AHEAD {
+            ready!(self.stream.poll_readable(cx));
+            if !matches!(ready!(self.stream.poll_fill(cx)), Ok(1..)) {
+                return Poll::Ready(());
+            }
+        }
+        Poll::Pending
+    }
+
+    fn abort(&mut self) {
+        self.keep_alive = false;
+        self.sending = true;
+        if self.outgoing == Framing::UntilClose {
+            self.stream.socket().reset_on_close();
+        }
+    }
+
+    fn tunnel(&mut self) -> Option<&mut Stream> {
+        self.keep_alive = false;
+        Some(&mut self.stream)
+    }
+}

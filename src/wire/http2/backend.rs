@@ -1,0 +1,149 @@
+//! HTTP/2 toward backends.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::Bytes;
+use h2::client::{Builder, ResponseFuture, SendRequest};
+use http::Method;
+use http::uri::Scheme;
+
+use super::body::{Incoming, Outgoing};
+use super::head::{self, Asked};
+use super::{STREAM_WINDOW, library_head_limit};
+use crate::message::{Fields, Name, Request, Response};
+use crate::net::{Broken, Piece, Sink, Source, Stream};
+
+/// Past this many streams, or the backend's own limit, another connection is opened.
+const MOST_STREAMS: usize = 100;
+/// Room for every stream's window: one client that stops reading can't hold up another.
+const CONNECTION_WINDOW: u32 = 2 * MOST_STREAMS as u32 * STREAM_WINDOW;
+
+/// A connection that many exchanges share. Each of its streams holds one reference.
+pub struct Multiplexed {
+    sender: SendRequest<Bytes>,
+    scheme: Scheme,
+    retired: Cell<bool>,
+}
+
+impl Multiplexed {
+    /// The connection runs in a task of its own until its last reference and stream are gone.
+    pub async fn start(stream: Stream, max_head: usize) -> Result<Rc<Multiplexed>, Broken> {
+        let scheme = if stream.tls().is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let (sender, connection) = Builder::new()
+            .enable_push(false)
+            .initial_max_send_streams(MOST_STREAMS)
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            // The windows are the bound. A guard that tripped would cut every client's stream.
+            .data_frame_budget(usize::MAX)
+            .max_local_error_reset_streams(None)
+            .max_header_list_size(library_head_limit(max_head))
+            .handshake(stream)
+            .await?;
+        tokio::task::spawn_local(connection);
+        Ok(Rc::new(Multiplexed { sender, scheme, retired: Cell::new(false) }))
+    }
+
+    /// Whether it may still take new streams.
+    pub fn is_open(&self) -> bool {
+        let ready = || self.sender.clone().poll_ready(&mut Context::from_waker(Waker::noop()));
+        !self.retired.get() && matches!(ready(), Poll::Ready(Ok(())))
+    }
+
+    /// How many streams it has, if one reference is the pool's.
+    pub fn streams(self: &Rc<Self>) -> usize {
+        Rc::strong_count(self) - 1
+    }
+
+    pub fn has_room(self: &Rc<Self>) -> bool {
+        self.streams() < self.sender.current_max_send_streams().min(MOST_STREAMS)
+    }
+
+    pub fn stream(self: &Rc<Self>) -> Box<BackendStream> {
+        Box::new(BackendStream {
+            connection: self.clone(),
+            asked: Asked::default(),
+            outgoing: Outgoing::default(),
+            response: None,
+            incoming: None,
+        })
+    }
+}
+
+/// Dropping it before its end cancels the stream.
+pub struct BackendStream {
+    connection: Rc<Multiplexed>,
+    asked: Asked,
+    outgoing: Outgoing,
+    response: Option<ResponseFuture>,
+    incoming: Option<Incoming>,
+}
+
+impl BackendStream {
+    pub fn send_request(&mut self, request: &Request, max_head: usize) -> Result<(), Broken> {
+        let head = head::write_request(request, self.connection.scheme.clone())?;
+        let ended = request.body.is_empty();
+        let sent = self.connection.sender.clone().send_request(head, ended);
+        let (response, stream) = sent.map_err(|_| {
+            self.retire_connection();
+            Broken::Refused
+        })?;
+        let trailers = request.fields.get(Name::Te).is_some();
+        self.asked = Asked { head: request.method == Method::HEAD, trailers, max_head };
+        self.outgoing.open(stream, ended);
+        self.response = Some(response);
+        Ok(())
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.outgoing.stream.is_some()
+    }
+
+    /// Sends later requests over another connection.
+    pub fn retire_connection(&self) {
+        self.connection.retired.set(true);
+    }
+
+    pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
+        let response = self.response.as_mut().ok_or(Broken::Closed)?;
+        if let Some(interim) = ready!(response.poll_informational(cx)) {
+            return Poll::Ready(head::read_response(&interim?.into_parts().0, true, self.asked));
+        }
+        let (head, body) = ready!(std::pin::Pin::new(response).poll(cx))?.into_parts();
+        self.response = None;
+        let incoming = self.incoming.insert(Incoming::new(body, self.asked.max_head));
+        Poll::Ready(head::read_response(&head, incoming.is_spent(), self.asked))
+    }
+}
+
+impl Source for BackendStream {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+        self.incoming.as_mut().ok_or(Broken::Closed)?.poll_piece(cx)
+    }
+
+    fn consume(&mut self, count: usize) {
+        if let Some(incoming) = &mut self.incoming {
+            incoming.consume(count);
+        }
+    }
+}
+
+impl Sink for BackendStream {
+    fn write(&mut self, data: &[u8]) {
+        self.outgoing.write(data);
+    }
+
+    fn finish(&mut self, trailers: Option<&Fields>) {
+        self.outgoing.finish(trailers);
+    }
+
+    fn backlog(&self) -> usize {
+        self.outgoing.backlog()
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        self.outgoing.poll_flush(cx)
+    }
+}

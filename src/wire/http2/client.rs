@@ -1,0 +1,120 @@
+//! HTTP/2 toward clients.
+
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use h2::server::{Builder, SendResponse};
+use h2::{Reason, RecvStream};
+
+use super::body::{Incoming, Outgoing};
+use super::{STREAM_WINDOW, head, library_head_limit};
+use crate::message::{Fields, Request, Response};
+use crate::net::{Broken, Piece, Sink, Source, Stream};
+use crate::wire::Client;
+
+const MOST_STREAMS: u32 = 256;
+/// Far above one stream's, so that a few stalled uploads don't block the rest.
+const CONNECTION_WINDOW: u32 = 64 * STREAM_WINDOW;
+/// What `h2` may spend on the bookkeeping of tiny unread frames. A stream's whole window of empty
+/// gRPC messages costs 13 MiB by its reckoning.
+const SMALL_FRAME_BUDGET: usize = 32 * 1024 * 1024;
+
+pub type ClientConnection = h2::server::Connection<Stream, Bytes>;
+
+pub async fn accept(stream: Stream, max_head: usize) -> Result<ClientConnection, Broken> {
+    let handshake = Builder::new()
+        .max_concurrent_streams(MOST_STREAMS)
+        // A browser that leaves a page cancels all that it has just asked for.
+        .max_pending_accept_reset_streams(MOST_STREAMS as usize)
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .data_frame_budget(SMALL_FRAME_BUDGET)
+        .max_header_list_size(library_head_limit(max_head))
+        .handshake(stream);
+    Ok(handshake.await?)
+}
+
+pub struct ClientStream {
+    incoming: Incoming,
+    responder: SendResponse<Bytes>,
+    outgoing: Outgoing,
+    /// Why the head could not be sent, for the next flush to report.
+    unsent: Option<Broken>,
+}
+
+impl ClientStream {
+    pub fn new(
+        request: http::Request<RecvStream>,
+        responder: SendResponse<Bytes>,
+        max_head: usize,
+    ) -> (ClientStream, Result<Request, Broken>) {
+        let (head, body) = request.into_parts();
+        let mut incoming = Incoming::new(body, max_head);
+        // Some clients end a request that has no body with an empty frame. An error here recurs.
+        let _ = incoming.poll_data(&mut Context::from_waker(Waker::noop()));
+        let request = head::read_request(&head, incoming.is_spent(), max_head);
+        let outgoing = Outgoing::default();
+        (ClientStream { incoming, responder, outgoing, unsent: None }, request)
+    }
+}
+
+impl Source for ClientStream {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+        self.incoming.poll_piece(cx)
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.incoming.consume(count);
+    }
+}
+
+impl Sink for ClientStream {
+    fn write(&mut self, data: &[u8]) {
+        self.outgoing.write(data);
+    }
+
+    fn finish(&mut self, trailers: Option<&Fields>) {
+        self.outgoing.finish(trailers);
+    }
+
+    fn backlog(&self) -> usize {
+        self.outgoing.backlog()
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        match self.unsent.take() {
+            Some(broken) => Poll::Ready(Err(broken)),
+            None => self.outgoing.poll_flush(cx),
+        }
+    }
+}
+
+impl Client for ClientStream {
+    fn inform(&mut self, response: &mut Response) {
+        let sent = head::write_response(response).and_then(|head| Ok(self.responder.send_informational(head)?));
+        self.unsent = sent.err();
+    }
+
+    fn respond(&mut self, response: &mut Response, _: bool) {
+        let ended = response.body.is_empty();
+        match head::write_response(response).and_then(|head| Ok(self.responder.send_response(head, ended)?)) {
+            Ok(stream) => self.outgoing.open(stream, ended),
+            Err(broken) => self.unsent = Some(broken),
+        }
+    }
+
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match &mut self.outgoing.stream {
+            Some(stream) => stream.poll_reset(cx).map(drop),
+            None => self.responder.poll_reset(cx).map(drop),
+        }
+    }
+
+    fn abort(&mut self) {
+        self.responder.send_reset(Reason::INTERNAL_ERROR);
+    }
+
+    fn tunnel(&mut self) -> Option<&mut Stream> {
+        None
+    }
+}

@@ -1,0 +1,136 @@
+//! The `http` crate's heads, which `h2` speaks, to and from the neutral message.
+
+use http::uri::{Authority, PathAndQuery, Scheme, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, header};
+
+use crate::message::{Body, Fields, Name, Request, Response};
+use crate::net::Broken;
+use crate::wire::rules;
+
+const NOT_FOR_HTTP2: Broken = Broken::Malformed("the message is not valid in HTTP/2");
+
+/// `ended` says that the stream has no body.
+pub fn read_request(head: &http::request::Parts, ended: bool, max_head: usize) -> Result<Request, Broken> {
+    let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
+    let mut fields = Fields::new();
+    let mut hosts = head.headers.get_all(header::HOST).iter().map(HeaderValue::as_bytes);
+    let host = match (head.uri.authority(), hosts.next(), hosts.next()) {
+        (Some(authority), ..) => authority.as_str().as_bytes(),
+        (None, Some(host), None) => host,
+        _ => return Err(Broken::Malformed("there must be an :authority or one Host field")),
+    };
+    fields.add(Name::Host, host);
+    let room = max_head.saturating_sub(target.len() + host.len());
+    read_fields(&mut fields, &head.headers, room, |name| name != header::HOST && name != header::COOKIE)?;
+    // HTTP/2 splits cookies to compress them, and HTTP/1 allows one field (RFC 9113 section 8.2.3).
+    let mut cookies = head.headers.get_all(header::COOKIE).iter();
+    if let Some(first) = cookies.next() {
+        fields.add_with(Name::Cookie, |value| {
+            value.extend_from_slice(first.as_bytes());
+            for cookie in cookies {
+                value.extend_from_slice(b"; ");
+                value.extend_from_slice(cookie.as_bytes());
+            }
+        });
+    }
+    let mut body = read_body(&mut fields, &head.headers, ended, false)?;
+    // Some HTTP/1 servers answer 411 when these methods state no length.
+    if matches!(head.method, Method::POST | Method::PUT | Method::PATCH) && body == Body::None {
+        fields.add(Name::ContentLength, b"0");
+        body = Body::Sized(0);
+    }
+    let mut request = Request::new(head.method.clone(), target.as_bytes(), Version::HTTP_2, fields);
+    request.body = body;
+    rules::check_request(&mut request)?;
+    Ok(request)
+}
+
+/// What a response is read against.
+#[derive(Clone, Copy, Default)]
+pub struct Asked {
+    pub head: bool,
+    pub trailers: bool,
+    pub max_head: usize,
+}
+
+pub fn read_response(head: &http::response::Parts, ended: bool, asked: Asked) -> Result<Response, Broken> {
+    let mut fields = Fields::new();
+    read_fields(&mut fields, &head.headers, asked.max_head, |_| true)?;
+    let body = match read_body(&mut fields, &head.headers, ended, asked.trailers)? {
+        // With no length, an HTTP/1 client would wait for the connection to close.
+        Body::None if !asked.head && head.status != http::StatusCode::NOT_MODIFIED => {
+            fields.add(Name::ContentLength, b"0");
+            Body::Sized(0)
+        }
+        body => body,
+    };
+    let mut response = Response::new(head.status, fields);
+    rules::set_body(&mut response, body, asked.head);
+    Ok(response)
+}
+
+/// A body that may have trailers counts as streamed, since HTTP/1 has none after a sized one.
+fn read_body(fields: &mut Fields, headers: &HeaderMap, ended: bool, trailers: bool) -> Result<Body, Broken> {
+    Ok(match rules::content_length(fields)? {
+        None if ended => Body::None,
+        Some(length) if ended || !(trailers || headers.contains_key(header::TRAILER)) => Body::Sized(length),
+        _ => Body::Streamed,
+    })
+}
+
+pub fn read_trailers(headers: &HeaderMap, max_head: usize) -> Result<Fields, Broken> {
+    let mut fields = Fields::new();
+    read_fields(&mut fields, headers, max_head, |_| true)?;
+    Ok(rules::trailers(fields))
+}
+
+/// Adds the `wanted` headers. All of them count against `room`, at their size in HTTP/1.
+fn read_fields(
+    fields: &mut Fields,
+    headers: &HeaderMap,
+    room: usize,
+    wanted: impl Fn(&HeaderName) -> bool,
+) -> Result<(), Broken> {
+    if headers.len() > rules::MOST_FIELDS {
+        return Err(rules::TOO_MANY_FIELDS);
+    }
+    let mut size = 0;
+    for (name, value) in headers {
+        size += name.as_str().len() + value.len() + ": \r\n".len();
+        if wanted(name) {
+            fields.push(name.as_str().as_bytes(), value.as_bytes());
+        }
+    }
+    if size >= room { Err(rules::HEAD_TOO_LARGE) } else { Ok(()) }
+}
+
+pub fn write_request(request: &Request, scheme: Scheme) -> Result<http::Request<()>, Broken> {
+    let mut uri = http::uri::Parts::default();
+    uri.path_and_query = Some(request.target().try_into().map_err(|_| NOT_FOR_HTTP2)?);
+    uri.authority = request.fields.get(Name::Host).and_then(|host| Authority::try_from(host).ok());
+    uri.scheme = uri.authority.is_some().then_some(scheme);
+    let mut head = http::Request::new(());
+    *head.method_mut() = request.method.clone();
+    *head.uri_mut() = Uri::from_parts(uri).map_err(|_| NOT_FOR_HTTP2)?;
+    *head.headers_mut() = write_fields(&request.fields)?;
+    Ok(head)
+}
+
+pub fn write_response(response: &Response) -> Result<http::Response<()>, Broken> {
+    let mut head = http::Response::new(());
+    *head.status_mut() = response.status;
+    *head.headers_mut() = write_fields(&response.fields)?;
+    Ok(head)
+}
+
+pub fn write_fields(fields: &Fields) -> Result<HeaderMap, Broken> {
+    let mut headers = HeaderMap::try_with_capacity(fields.iter().len()).map_err(|_| NOT_FOR_HTTP2)?;
+    for (name, value) in fields.iter() {
+        let name = HeaderName::from_bytes(name).map_err(|_| NOT_FOR_HTTP2)?;
+        if name != header::HOST && name != header::UPGRADE {
+            let value = HeaderValue::from_bytes(value).map_err(|_| NOT_FOR_HTTP2)?;
+            headers.try_append(name, value).map_err(|_| NOT_FOR_HTTP2)?;
+        }
+    }
+    Ok(headers)
+}

@@ -1,0 +1,38 @@
+//! HTTP/2, on the `h2` crate.
+
+mod backend;
+mod body;
+mod client;
+mod head;
+
+use std::io;
+
+pub use backend::{BackendStream, Multiplexed};
+pub use client::{ClientConnection, ClientStream, accept};
+
+use crate::net::Broken;
+
+/// What a client with prior knowledge says first (RFC 9113 section 3.4).
+pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+
+/// What one stream may have unread in the proxy.
+const STREAM_WINDOW: u32 = 256 * 1024;
+
+/// `h2` refuses a larger head without saying why, so its limit is set above the one that we enforce.
+fn library_head_limit(max_head: usize) -> u32 {
+    u32::try_from(max_head).unwrap_or(u32::MAX).saturating_mul(2)
+}
+
+impl From<h2::Error> for Broken {
+    fn from(error: h2::Error) -> Broken {
+        // A stream fails with the peer's GOAWAY only if it lies beyond the last one processed.
+        let unprocessed = error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM);
+        if error.is_remote() && unprocessed {
+            Broken::Refused
+        } else if error.is_library() {
+            Broken::Malformed("the peer broke the rules of HTTP/2")
+        } else {
+            Broken::Io(io::Error::other(error))
+        }
+    }
+}
