@@ -6,9 +6,9 @@ use std::net::{Shutdown, SocketAddr};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use socket2::{SockAddr, Type};
+use socket2::{SockAddr, SockRef, Type};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::TcpStream;
 
 use super::listen;
 use crate::telemetry::Meter;
@@ -20,14 +20,15 @@ const BEFORE_CLOSE: i32 = nix::libc::MSG_MORE;
 const BEFORE_CLOSE: i32 = 0;
 
 pub struct Socket {
-    fd: AsyncFd<socket2::Socket>,
+    /// Only a source of readiness, which is the same for a Unix socket.
+    fd: TcpStream,
     meter: Option<Meter>,
 }
 
 impl Socket {
     /// Takes a non-blocking socket from a listener, and counts its bytes on `meter`.
     pub fn accepted(socket: std::net::TcpStream, meter: Meter) -> io::Result<Socket> {
-        let fd = AsyncFd::new(socket.into())?;
+        let fd = TcpStream::from_std(socket)?;
         Ok(Socket { fd, meter: Some(meter) })
     }
 
@@ -43,17 +44,16 @@ impl Socket {
             Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => return Err(error),
             _ => {}
         }
-        let fd = AsyncFd::new(socket)?;
-        let failed = fd.writable().await?.ready().is_write_closed();
-        // A peer that accepts and then closes at once has not refused: reading will tell.
-        match failed.then(|| fd.get_ref().take_error()).transpose()?.flatten() {
+        let fd = TcpStream::from_std(socket.into())?;
+        let failed = fd.ready(Interest::WRITABLE).await?.is_write_closed();
+        match failed.then(|| fd.take_error()).transpose()?.flatten() {
             Some(error) => Err(error),
             None => Ok(Socket { fd, meter: None }),
         }
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.fd.get_ref().local_addr().ok()?.as_socket()
+        self.fd.local_addr().ok()
     }
 
     /// Whether a read might give something. Makes no system call.
@@ -63,7 +63,7 @@ impl Socket {
 
     /// Whether the peer has neither sent nor closed. Makes no system call in the usual case.
     pub fn is_quiet(&self) -> bool {
-        let peek = |socket: &socket2::Socket| socket.peek(&mut [MaybeUninit::uninit()]);
+        let peek = || self.raw().peek(&mut [MaybeUninit::uninit()]);
         let peeked = self.fd.try_io(Interest::READABLE, peek);
         peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
@@ -82,18 +82,18 @@ impl Socket {
         emptied: impl Fn(usize) -> bool,
     ) -> Poll<io::Result<usize>> {
         loop {
-            let mut readiness = ready!(self.fd.poll_read_ready(cx))?;
-            match receive(self.fd.get_ref()) {
+            ready!(self.fd.poll_read_ready(cx))?;
+            match receive(&self.raw()) {
                 Ok(count) => {
                     if count > 0 && emptied(count) {
-                        readiness.clear_ready();
+                        self.await_next(Interest::READABLE);
                     }
                     if let Some(meter) = &self.meter {
                         meter.received(count as u64);
                     }
                     return Poll::Ready(Ok(count));
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => readiness.clear_ready(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.await_next(Interest::READABLE),
                 Err(error) => return Poll::Ready(Err(error)),
             }
         }
@@ -112,10 +112,10 @@ impl Socket {
         mut send: impl FnMut(&socket2::Socket) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
         loop {
-            match send(self.fd.get_ref()) {
-                // Events are gathered on this thread, so none can come between the send and the clear.
+            match send(&self.raw()) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    ready!(self.fd.poll_write_ready(cx))?.clear_ready();
+                    self.await_next(Interest::WRITABLE);
+                    ready!(self.fd.poll_write_ready(cx))?;
                 }
                 Err(error) => return Poll::Ready(Err(error)),
                 Ok(count) => {
@@ -128,14 +128,23 @@ impl Socket {
         }
     }
 
+    /// Forgets that the socket was ready. Events are gathered on this thread, so none is lost.
+    fn await_next(&self, interest: Interest) {
+        let _ = self.fd.try_io(interest, || Err::<(), _>(ErrorKind::WouldBlock.into()));
+    }
+
+    fn raw(&self) -> SockRef<'_> {
+        SockRef::from(&self.fd)
+    }
+
     pub fn shut_down(&self) -> io::Result<()> {
-        self.fd.get_ref().shutdown(Shutdown::Write)
+        self.raw().shutdown(Shutdown::Write)
     }
 
     /// Makes the coming close a reset, which the peer can't take for a clean end.
     pub fn reset_on_close(&self) {
         // This fails only if the connection is already dead.
-        let _ = self.fd.get_ref().set_linger(Some(Duration::ZERO));
+        let _ = self.raw().set_linger(Some(Duration::ZERO));
     }
 }
 
