@@ -27,7 +27,11 @@ impl Block {
         let spare = || SPARE.with_borrow_mut(Vec::pop);
         (size == BLOCK).then(spare).flatten().unwrap_or_else(|| {
             let bytes = vec![0; size].into();
-            Box::new(Block { bytes, start: 0, end: 0 })
+            Box::new(Block {
+                bytes,
+                start: 0,
+                end: 0,
+            })
         })
     }
 
@@ -48,7 +52,9 @@ pub struct Buffer(Option<Box<Block>>);
 
 impl Buffer {
     pub fn bytes(&self) -> &[u8] {
-        self.0.as_ref().map_or(&[], |block| &block.bytes[block.start..block.end])
+        self.0
+            .as_ref()
+            .map_or(&[], |block| &block.bytes[block.start..block.end])
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
@@ -91,7 +97,10 @@ impl Buffer {
     /// At least `wanted` bytes of space at the back, to write into and then [`commit`](Self::commit).
     #[inline]
     pub fn room(&mut self, wanted: usize) -> &mut [u8] {
-        let free = self.0.as_ref().map_or(0, |block| block.bytes.len() - block.end);
+        let free = self
+            .0
+            .as_ref()
+            .map_or(0, |block| block.bytes.len() - block.end);
         if free < wanted {
             self.move_to((self.len() + wanted).next_power_of_two().max(BLOCK));
         }
@@ -148,7 +157,10 @@ mod tests {
         buffer.consume(bytes.len() - 10);
         buffer.park();
         buffer.extend(b"more");
-        assert_eq!(buffer.bytes(), [&bytes[bytes.len() - 10..], b"more"].concat());
+        assert_eq!(
+            buffer.bytes(),
+            [&bytes[bytes.len() - 10..], b"more"].concat()
+        );
     }
 
     #[test]

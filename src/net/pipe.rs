@@ -32,9 +32,14 @@ impl Pipe {
         if IN_USE.get() >= MOST_IN_USE {
             return None;
         }
-        let ends = SPARE.with_borrow_mut(Vec::pop).or_else(|| system::open().ok())?;
+        let ends = SPARE
+            .with_borrow_mut(Vec::pop)
+            .or_else(|| system::open().ok())?;
         IN_USE.set(IN_USE.get() + 1);
-        Some(Pipe { ends: Some(ends), len: 0 })
+        Some(Pipe {
+            ends: Some(ends),
+            len: 0,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -42,7 +47,12 @@ impl Pipe {
     }
 
     /// Takes up to `limit` bytes into the empty pipe, and gives the count: 0 at the end of the stream.
-    pub fn poll_fill(&mut self, cx: &mut Context<'_>, from: &Socket, limit: u64) -> Poll<io::Result<usize>> {
+    pub fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &Socket,
+        limit: u64,
+    ) -> Poll<io::Result<usize>> {
         if let Some(ends) = &self.ends {
             let limit = limit.min(CAPACITY as u64) as usize;
             let receive = |socket: &_| system::splice(socket, &ends.write, limit);

@@ -146,10 +146,16 @@ impl Pump {
         source: &mut impl Source,
         sink: &mut impl Sink,
     ) -> Poll<Result<bool, Broken>> {
-        let raw = source.raw().filter(|&(_, limit)| limit >= BULK as u64 && sink.raw().is_some());
-        let Some((socket, limit)) = raw else { return Poll::Ready(Ok(false)) };
+        let raw = source
+            .raw()
+            .filter(|&(_, limit)| limit >= BULK as u64 && sink.raw().is_some());
+        let Some((socket, limit)) = raw else {
+            return Poll::Ready(Ok(false));
+        };
         ready!(self.poll_flush(cx, sink))?;
-        let Some(mut pipe) = Pipe::take() else { return Poll::Ready(Ok(false)) };
+        let Some(mut pipe) = Pipe::take() else {
+            return Poll::Ready(Ok(false));
+        };
         self.at = End::Source;
         let count = ready!(pipe.poll_fill(cx, socket, limit))?;
         if count > 0 {
@@ -159,7 +165,11 @@ impl Pump {
         Poll::Ready(Ok(count > 0))
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>, sink: &mut impl Sink) -> Poll<Result<(), Broken>> {
+    fn poll_flush(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: &mut impl Sink,
+    ) -> Poll<Result<(), Broken>> {
         self.at = End::Sink;
         if let (Some(pipe), Some(socket)) = (&mut self.pipe, sink.raw()) {
             let before = pipe.len();

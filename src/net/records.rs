@@ -42,7 +42,12 @@ enum Step {
 impl Records {
     pub fn new(session: Session, incoming: Buffer) -> Records {
         let outgoing = Buffer::default();
-        Records { session, incoming, outgoing, peer_closed: false }
+        Records {
+            session,
+            incoming,
+            outgoing,
+            peer_closed: false,
+        }
     }
 
     pub fn state(&self) -> &CommonState {
@@ -61,7 +66,9 @@ impl Records {
                 Ok(Step::Done) => return Ok(()),
                 Err(error) => {
                     // rustls has queued an alert that tells the peer why.
-                    while self.state().wants_write() && self.step(plaintext, Then::Nothing).is_ok() {}
+                    while self.state().wants_write() && self.step(plaintext, Then::Nothing).is_ok()
+                    {
+                    }
                     return Err(error);
                 }
             }
@@ -71,8 +78,12 @@ impl Records {
     fn step(&mut self, plaintext: &mut Buffer, then: Then<'_>) -> io::Result<Step> {
         let (incoming, outgoing) = (self.incoming.bytes_mut(), &mut self.outgoing);
         let (discard, step) = match &mut self.session {
-            Session::Server(tls) => act(tls.process_tls_records(incoming), plaintext, outgoing, then),
-            Session::Client(tls) => act(tls.process_tls_records(incoming), plaintext, outgoing, then),
+            Session::Server(tls) => {
+                act(tls.process_tls_records(incoming), plaintext, outgoing, then)
+            }
+            Session::Client(tls) => {
+                act(tls.process_tls_records(incoming), plaintext, outgoing, then)
+            }
         };
         self.incoming.consume(discard);
         step
@@ -86,36 +97,41 @@ fn act<Side>(
     then: Then<'_>,
 ) -> (usize, io::Result<Step>) {
     let mut discard = status.discard;
-    let step = status.state.map_err(invalid).and_then(|state| match (state, then) {
-        (ConnectionState::ReadTraffic(mut traffic), _) => {
-            while let Some(record) = traffic.next_record().transpose().map_err(invalid)? {
-                discard += record.discard;
-                plaintext.extend(record.payload);
+    let step = status
+        .state
+        .map_err(invalid)
+        .and_then(|state| match (state, then) {
+            (ConnectionState::ReadTraffic(mut traffic), _) => {
+                while let Some(record) = traffic.next_record().transpose().map_err(invalid)? {
+                    discard += record.discard;
+                    plaintext.extend(record.payload);
+                }
+                Ok(Step::Again)
             }
-            Ok(Step::Again)
-        }
-        (ConnectionState::EncodeTlsData(mut data), _) => {
-            let encode = |room: &mut [u8]| match data.encode(room) {
-                Ok(count) => Ok(count),
-                Err(EncodeError::InsufficientSize(size)) => Err(EncryptError::InsufficientSize(size)),
-                Err(EncodeError::AlreadyEncoded) => Ok(0),
-            };
-            append(outgoing, encode).map(|()| Step::Again)
-        }
-        (ConnectionState::TransmitTlsData(data), _) => {
-            data.done();
-            Ok(Step::Again)
-        }
-        (ConnectionState::PeerClosed, _) => Ok(Step::PeerClosed),
-        (ConnectionState::WriteTraffic(mut traffic), Then::Encrypt(bytes)) => {
-            append(outgoing, |room| traffic.encrypt(bytes, room)).map(|()| Step::Done)
-        }
-        (ConnectionState::WriteTraffic(mut traffic), Then::CloseNotify) => {
-            append(outgoing, |room| traffic.queue_close_notify(room)).map(|()| Step::Done)
-        }
-        (_, Then::Encrypt(_)) => Err(ErrorKind::BrokenPipe.into()),
-        _ => Ok(Step::Done),
-    });
+            (ConnectionState::EncodeTlsData(mut data), _) => {
+                let encode = |room: &mut [u8]| match data.encode(room) {
+                    Ok(count) => Ok(count),
+                    Err(EncodeError::InsufficientSize(size)) => {
+                        Err(EncryptError::InsufficientSize(size))
+                    }
+                    Err(EncodeError::AlreadyEncoded) => Ok(0),
+                };
+                append(outgoing, encode).map(|()| Step::Again)
+            }
+            (ConnectionState::TransmitTlsData(data), _) => {
+                data.done();
+                Ok(Step::Again)
+            }
+            (ConnectionState::PeerClosed, _) => Ok(Step::PeerClosed),
+            (ConnectionState::WriteTraffic(mut traffic), Then::Encrypt(bytes)) => {
+                append(outgoing, |room| traffic.encrypt(bytes, room)).map(|()| Step::Done)
+            }
+            (ConnectionState::WriteTraffic(mut traffic), Then::CloseNotify) => {
+                append(outgoing, |room| traffic.queue_close_notify(room)).map(|()| Step::Done)
+            }
+            (_, Then::Encrypt(_)) => Err(ErrorKind::BrokenPipe.into()),
+            _ => Ok(Step::Done),
+        });
     (discard, step)
 }
 

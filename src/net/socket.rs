@@ -29,7 +29,10 @@ impl Socket {
     /// Takes a non-blocking socket from a listener, and counts its bytes on `meter`.
     pub fn accepted(socket: std::net::TcpStream, meter: Meter) -> io::Result<Socket> {
         let fd = TcpStream::from_std(socket)?;
-        Ok(Socket { fd, meter: Some(meter) })
+        Ok(Socket {
+            fd,
+            meter: Some(meter),
+        })
     }
 
     pub async fn connect(address: &SockAddr, keepalive: Option<Duration>) -> io::Result<Socket> {
@@ -41,7 +44,9 @@ impl Socket {
             }
         }
         match socket.connect(address) {
-            Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => return Err(error),
+            Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => {
+                return Err(error);
+            }
             _ => {}
         }
         let fd = TcpStream::from_std(socket.into())?;
@@ -93,14 +98,21 @@ impl Socket {
                     }
                     return Poll::Ready(Ok(count));
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.await_next(Interest::READABLE),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.await_next(Interest::READABLE)
+                }
                 Err(error) => return Poll::Ready(Err(error)),
             }
         }
     }
 
     /// With `last`, the caller must shut the socket down or close it next.
-    pub fn poll_write(&self, cx: &mut Context<'_>, bytes: &[u8], last: bool) -> Poll<io::Result<usize>> {
+    pub fn poll_write(
+        &self,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+        last: bool,
+    ) -> Poll<io::Result<usize>> {
         let flags = if last { BEFORE_CLOSE } else { 0 };
         self.poll_send(cx, |socket| socket.send_with_flags(bytes, flags))
     }
@@ -130,7 +142,9 @@ impl Socket {
 
     /// Forgets that the socket was ready. Events are gathered on this thread, so none is lost.
     fn await_next(&self, interest: Interest) {
-        let _ = self.fd.try_io(interest, || Err::<(), _>(ErrorKind::WouldBlock.into()));
+        let _ = self
+            .fd
+            .try_io(interest, || Err::<(), _>(ErrorKind::WouldBlock.into()));
     }
 
     fn raw(&self) -> SockRef<'_> {
@@ -159,4 +173,3 @@ fn open(address: &SockAddr) -> io::Result<socket2::Socket> {
     socket.set_nonblocking(true)?;
     Ok(socket)
 }
-

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::mem;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -26,6 +27,8 @@ pub struct Stream {
     sending: Sending,
     /// Set whenever the socket takes a byte. Its users clear it.
     pub wrote: bool,
+    /// Set while the peer would take a close for the end of the data. A drop then resets instead.
+    pub unfinished: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,11 +50,12 @@ impl Stream {
             output: Buffer::default(),
             sending: Sending::Open,
             wrote: false,
+            unfinished: false,
         }
     }
 
-    pub fn socket(&self) -> &Socket {
-        &self.socket
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.socket.local_address()
     }
 
     /// The socket, if its bytes are the stream's own.
@@ -72,7 +76,10 @@ impl Stream {
         // The last flight stays queued, to share a packet with the first plaintext.
         while self.tls().is_some_and(CommonState::is_handshaking) {
             if poll_fn(|cx| self.poll_records(cx)).await? == 0 {
-                return Err(io::Error::new(ErrorKind::UnexpectedEof, "closed during the TLS handshake"));
+                return Err(io::Error::new(
+                    ErrorKind::UnexpectedEof,
+                    "closed during the TLS handshake",
+                ));
             }
         }
         Ok(())
@@ -121,7 +128,9 @@ impl Stream {
     }
 
     fn decrypt(&mut self) -> io::Result<()> {
-        let Some(tls) = &mut self.tls else { return Ok(()) };
+        let Some(tls) = &mut self.tls else {
+            return Ok(());
+        };
         let result = tls.advance(&mut self.input, Then::Nothing);
         if result.is_err() {
             // The alert is a courtesy, sent only if it goes at once.
@@ -162,7 +171,10 @@ impl Stream {
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let last = self.is_ending();
-        let queue = self.tls.as_mut().map_or(&mut self.output, |tls| &mut tls.outgoing);
+        let queue = self
+            .tls
+            .as_mut()
+            .map_or(&mut self.output, |tls| &mut tls.outgoing);
         while !queue.is_empty() {
             let count = ready!(self.socket.poll_write(cx, queue.bytes(), last))?;
             queue.consume(count);
@@ -180,15 +192,25 @@ impl Stream {
         }
         Poll::Ready(Ok(()))
     }
+}
 
-    /// Ends the stream if that needs no wait, so that a TLS peer gets its `close_notify`.
-    pub fn close(&mut self) {
-        self.end();
-        let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.unfinished {
+            self.socket.reset_on_close();
+        } else if self.tls.is_some() && !self.is_ending() && self.backlog() == 0 {
+            // `close_notify` goes if it can without a wait.
+            self.end();
+            let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));
+        }
     }
 }
 
-fn poll_read(socket: &Socket, cx: &mut Context<'_>, buffer: &mut Buffer) -> Poll<io::Result<usize>> {
+fn poll_read(
+    socket: &Socket,
+    cx: &mut Context<'_>,
+    buffer: &mut Buffer,
+) -> Poll<io::Result<usize>> {
     let room = buffer.room(SMALLEST_READ);
     let limit = room.len().min(LARGEST_READ);
     let result = socket.poll_read(cx, &mut room[..limit]);
@@ -217,7 +239,11 @@ impl AsyncRead for Stream {
 
 /// Writes gather until a flush, so that many HTTP/2 frames share one record and one system call.
 impl AsyncWrite for Stream {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let stream = self.get_mut();
         if stream.backlog() >= LARGEST_READ {
             ready!(stream.poll_flush(cx))?;

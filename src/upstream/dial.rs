@@ -31,11 +31,16 @@ pub async fn dial(
         poll_fn(|cx| stream.poll_flush(cx)).await.map_err(failed)?;
         return Ok(stream);
     };
-    let failed = |error: &dyn std::fmt::Display| Failure::new(Reason::BackendTls, format!("{address}: {error}"));
-    let session = UnbufferedClientConnection::new(connector.config().clone(), connector.server_name(target)?)
-        .map(Session::Client)
+    let failed = |error: &dyn std::fmt::Display| {
+        Failure::new(Reason::BackendTls, format!("{address}: {error}"))
+    };
+    let session =
+        UnbufferedClientConnection::new(connector.config().clone(), connector.server_name(target)?)
+            .map(Session::Client)
+            .map_err(|error| failed(&error))?;
+    Box::pin(stream.handshake(session))
+        .await
         .map_err(|error| failed(&error))?;
-    Box::pin(stream.handshake(session)).await.map_err(|error| failed(&error))?;
     Ok(stream)
 }
 
@@ -43,7 +48,9 @@ pub async fn dial(
 pub fn connect_failure(address: &Address, error: &io::Error) -> Failure {
     use Errno::*;
     let reason = match error.raw_os_error().map(Errno::from_raw) {
-        Some(EADDRNOTAVAIL | EADDRINUSE | EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC) => Reason::LocalResources,
+        Some(EADDRNOTAVAIL | EADDRINUSE | EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC) => {
+            Reason::LocalResources
+        }
         Some(ETIMEDOUT) => Reason::ConnectTimeout,
         _ => Reason::ConnectFailed,
     };

@@ -23,7 +23,12 @@ macro_rules! either {
 
 impl Backend {
     /// Queues the request's head. `max_head` limits the response's.
-    pub fn send(&mut self, request: &mut Request, keep_alive: bool, max_head: usize) -> Result<(), Broken> {
+    pub fn send(
+        &mut self,
+        request: &mut Request,
+        keep_alive: bool,
+        max_head: usize,
+    ) -> Result<(), Broken> {
         match self {
             Backend::Http1(connection) => {
                 connection.limit_head(max_head);

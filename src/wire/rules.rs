@@ -12,7 +12,9 @@ pub const HEAD_TOO_LARGE: Broken = Broken::HeadTooLarge("the head is larger than
 /// Checks the target and the host, and keeps of `TE` only what is not for one hop.
 pub fn check_request(request: &mut Request) -> Result<(), Broken> {
     if request.method == Method::CONNECT {
-        return Err(Broken::Malformed("this is a reverse proxy, which takes no CONNECT"));
+        return Err(Broken::Malformed(
+            "this is a reverse proxy, which takes no CONNECT",
+        ));
     }
     let valid_target = match request.target() {
         b"*" => request.method == Method::OPTIONS,
@@ -26,7 +28,10 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
         return Err(Broken::Malformed("the host is not valid"));
     }
     if request.fields.get(Name::Te).is_some() {
-        let trailers = request.fields.list(Name::Te).any(|coding| coding.eq_ignore_ascii_case(b"trailers"));
+        let trailers = request
+            .fields
+            .list(Name::Te)
+            .any(|coding| coding.eq_ignore_ascii_case(b"trailers"));
         request.fields.remove(Name::Te);
         if trailers {
             request.fields.add(Name::Te, b"trailers");
@@ -37,12 +42,13 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
 
 /// A name or a bracketed address, and perhaps a port.
 fn is_host(host: &[u8]) -> bool {
-    let in_name = |byte: &u8| {
-        matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'A'..=b'Z' | b'$'..=b'.' | b'_' | b'~' | b'!' | b';' | b'=')
-    };
+    let in_name = |byte: &u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'A'..=b'Z' | b'$'..=b'.' | b'_' | b'~' | b'!' | b';' | b'=');
     let port = match host {
         [b'[', rest @ ..] => {
-            let address = rest.iter().take_while(|byte| **byte == b':' || in_name(byte)).count();
+            let address = rest
+                .iter()
+                .take_while(|byte| **byte == b':' || in_name(byte))
+                .count();
             rest[address..].strip_prefix(b"]")
         }
         _ => Some(&host[host.iter().take_while(|byte| in_name(byte)).count()..]),
@@ -57,25 +63,34 @@ fn is_host(host: &[u8]) -> bool {
 /// The stated length. Repeats of one value are made one field, and anything else is refused.
 pub fn content_length(fields: &mut Fields) -> Result<Option<u64>, Broken> {
     let (mut length, mut count) = (None, 0);
-    for text in fields.all(Name::ContentLength).flat_map(|value| value.split(|&byte| byte == b',')) {
+    for text in fields
+        .all(Name::ContentLength)
+        .flat_map(|value| value.split(|&byte| byte == b','))
+    {
         let digits = Some(text.trim_ascii()).filter(|text| text.iter().all(u8::is_ascii_digit));
         let number = digits.and_then(|digits| str::from_utf8(digits).ok()?.parse::<u64>().ok());
         let number = number.ok_or(Broken::Malformed("Content-Length is not a number"))?;
         if length.replace(number).is_some_and(|other| other != number) {
-            return Err(Broken::Malformed("there are two different values of Content-Length"));
+            return Err(Broken::Malformed(
+                "there are two different values of Content-Length",
+            ));
         }
         count += 1;
     }
     if let (Some(length), 2..) = (length, count) {
         fields.remove(Name::ContentLength);
-        fields.add(Name::ContentLength, itoa::Buffer::new().format(length).as_bytes());
+        fields.add(
+            Name::ContentLength,
+            itoa::Buffer::new().format(length).as_bytes(),
+        );
     }
     Ok(length)
 }
 
 /// Gives a response the body that its fields state, unless it is of a kind that has none.
 pub fn set_body(response: &mut Response, stated: Body, to_head: bool) {
-    let never_has_length = response.status.is_informational() || response.status == StatusCode::NO_CONTENT;
+    let never_has_length =
+        response.status.is_informational() || response.status == StatusCode::NO_CONTENT;
     if never_has_length {
         response.fields.remove(Name::ContentLength);
     }
@@ -85,6 +100,11 @@ pub fn set_body(response: &mut Response, stated: Body, to_head: bool) {
 
 /// Drops the fields that frame, route or vouch for a message: they count only in its head.
 pub fn trailers(mut fields: Fields) -> Fields {
-    fields.retain(|name| matches!(Name::recognise(name), None | Some(Name::SetCookie | Name::XRequestId)));
+    fields.retain(|name| {
+        matches!(
+            Name::recognise(name),
+            None | Some(Name::SetCookie | Name::XRequestId)
+        )
+    });
     fields
 }

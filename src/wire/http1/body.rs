@@ -85,7 +85,9 @@ impl Decoder {
             State::Length(0) => return Ok(Step::End(0, None)),
             _ if input.is_empty() => return Ok(Step::NeedMore),
             State::Length(_) | State::ChunkData(_) | State::UntilClose => {
-                return Ok(Step::Data(self.data_ahead().min(input.len() as u64) as usize));
+                return Ok(Step::Data(
+                    self.data_ahead().min(input.len() as u64) as usize
+                ));
             }
             State::ChunkSize => match chunk_size(input)? {
                 Some((line, 0)) => (Step::Skip(line), State::Trailers(0)),
@@ -97,16 +99,25 @@ impl Decoder {
                 [b'\r'] => return Ok(Step::NeedMore),
                 _ => return Err(Broken::Malformed("a chunk is longer than its size")),
             },
-            State::Trailers(_) if input.starts_with(b"\r\n") => (Step::End(2, None), State::Length(0)),
+            State::Trailers(_) if input.starts_with(b"\r\n") => {
+                (Step::End(2, None), State::Length(0))
+            }
             State::Trailers(_) if input[0] == b'\n' => {
                 return Err(Broken::Malformed("a chunked body ends in a bare line feed"));
             }
             State::Trailers(searched) => match head_end(input, searched) {
-                Some(end) if end <= max_trailers => {
-                    (Step::End(end, Some(parse_trailers(&input[..end])?)), State::Length(0))
+                Some(end) if end <= max_trailers => (
+                    Step::End(end, Some(parse_trailers(&input[..end])?)),
+                    State::Length(0),
+                ),
+                None if input.len() < max_trailers => {
+                    (Step::NeedMore, State::Trailers(input.len()))
                 }
-                None if input.len() < max_trailers => (Step::NeedMore, State::Trailers(input.len())),
-                _ => return Err(Broken::HeadTooLarge("the trailers are larger than max_header_size")),
+                _ => {
+                    return Err(Broken::HeadTooLarge(
+                        "the trailers are larger than max_header_size",
+                    ));
+                }
             },
         };
         self.0 = next;
@@ -119,16 +130,25 @@ fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, Broken> {
     const BAD: Broken = Broken::Malformed("a chunk size is not valid");
     let input = &input[..input.len().min(LONGEST_CHUNK_LINE)];
     let Some(feed) = input.iter().position(|&byte| byte == b'\n') else {
-        return if input.len() < LONGEST_CHUNK_LINE { Ok(None) } else { Err(BAD) };
+        return if input.len() < LONGEST_CHUNK_LINE {
+            Ok(None)
+        } else {
+            Err(BAD)
+        };
     };
     let line = input[..feed].strip_suffix(b"\r").ok_or(BAD)?;
-    let digits = line.iter().take_while(|byte| byte.is_ascii_hexdigit()).count();
+    let digits = line
+        .iter()
+        .take_while(|byte| byte.is_ascii_hexdigit())
+        .count();
     let (digits, extension) = line.split_at(digits);
     let is_text = |byte: &u8| *byte == b'\t' || !byte.is_ascii_control();
     if !extension.iter().all(is_text) || !matches!(extension.trim_ascii_start(), [] | [b';', ..]) {
         return Err(BAD);
     }
-    let size = str::from_utf8(digits).ok().and_then(|digits| u64::from_str_radix(digits, 16).ok());
+    let size = str::from_utf8(digits)
+        .ok()
+        .and_then(|digits| u64::from_str_radix(digits, 16).ok());
     Ok(Some((feed + 1, size.ok_or(BAD)?)))
 }
 

@@ -20,6 +20,8 @@ pub struct Connection {
     /// The message being sent has not been queued to its end.
     sending: bool,
     keep_alive: bool,
+    /// The client asked for the response being sent to be the last.
+    closes_after: bool,
     /// The version of the client's request.
     version: Version,
     /// The request sent to the backend was a `HEAD`.
@@ -37,6 +39,7 @@ impl Connection {
             outgoing: Framing::Length(0),
             sending: false,
             keep_alive: true,
+            closes_after: false,
             version: Version::HTTP_11,
             asked_head: false,
             searched: 0,
@@ -51,20 +54,17 @@ impl Connection {
 
     /// Whether the last exchange ended whole in both directions, and another may follow.
     pub fn is_reusable(&self) -> bool {
-        self.keep_alive && self.has_read_all() && !self.sending && self.stream.backlog() == 0
+        self.keep_alive && self.incoming.is_done() && !self.sending && self.stream.backlog() == 0
     }
 
-    pub fn has_read_all(&self) -> bool {
-        self.incoming.is_done()
-    }
-
-    /// Whether the message just received lets the connection go on.
-    pub fn keeps_alive(&self) -> bool {
-        self.keep_alive
+    /// Whether the client may still be sending. A close would then reset the connection, and could
+    /// destroy a response that it has yet to read (RFC 9112 section 9.6).
+    pub fn should_linger(&self) -> bool {
+        let all_said = self.closes_after && self.stream.input.is_empty();
+        !all_said && !self.stream.unfinished
     }
 
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Broken>> {
-        self.keep_alive = true;
         let request = ready!(self.poll_head(cx, head::parse_request))?;
         self.version = request.version;
         Poll::Ready(Ok(request))
@@ -119,8 +119,13 @@ impl Connection {
 impl Source for Connection {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
         loop {
-            match self.incoming.decode(self.stream.input.bytes(), self.max_head as usize)? {
-                Step::Data(count) => return Poll::Ready(Ok(Piece::Data(&self.stream.input.bytes()[..count]))),
+            match self
+                .incoming
+                .decode(self.stream.input.bytes(), self.max_head as usize)?
+            {
+                Step::Data(count) => {
+                    return Poll::Ready(Ok(Piece::Data(&self.stream.input.bytes()[..count])));
+                }
                 Step::Skip(count) => self.stream.input.consume(count),
                 Step::End(count, trailers) => {
                     self.stream.input.consume(count);
@@ -159,6 +164,9 @@ impl Sink for Connection {
         if self.outgoing == Framing::Chunked {
             write_last_chunk(&mut self.stream.output, trailers);
         }
+        if self.closes_after {
+            self.stream.end();
+        }
     }
 
     fn backlog(&self) -> usize {
@@ -166,11 +174,15 @@ impl Sink for Connection {
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
-        self.stream.poll_flush(cx).map_err(Broken::Io)
+        ready!(self.stream.poll_flush(cx))?;
+        self.stream.unfinished &= self.sending;
+        Poll::Ready(Ok(()))
     }
 
     fn raw(&self) -> Option<&Socket> {
-        self.stream.plain_socket().filter(|_| self.outgoing != Framing::Chunked)
+        self.stream
+            .plain_socket()
+            .filter(|_| self.outgoing != Framing::Chunked)
     }
 }
 
@@ -183,9 +195,13 @@ impl Client for Connection {
 
     fn respond(&mut self, response: &mut Response, last: bool) {
         let ends_at_close = response.body == Body::Streamed && self.version == Version::HTTP_10;
+        let switches = response.status.is_informational();
+        self.closes_after = !self.keep_alive && self.incoming.is_done() && !switches;
+        self.stream.unfinished = ends_at_close;
         self.keep_alive &= !last && !ends_at_close;
-        let keep_alive = self.keep_alive || response.status.is_informational();
-        self.outgoing = head::write_response(&mut self.stream.output, response, self.version, keep_alive);
+        let keep_alive = self.keep_alive || switches;
+        self.outgoing =
+            head::write_response(&mut self.stream.output, response, self.version, keep_alive);
         self.sending = true;
     }
 
@@ -201,10 +217,6 @@ impl Client for Connection {
 
     fn abort(&mut self) {
         self.keep_alive = false;
-        self.sending = true;
-        if self.outgoing == Framing::UntilClose {
-            self.stream.socket().reset_on_close();
-        }
     }
 
     fn tunnel(&mut self) -> Option<&mut Stream> {

@@ -37,11 +37,14 @@ pub fn head_end(input: &[u8], searched: usize) -> Option<usize> {
 pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
     let mut room = [const { MaybeUninit::uninit() }; MOST_FIELDS];
     let mut raw = httparse::Request::new(&mut []);
-    let status = raw.parse_with_uninit_headers(input, &mut room).map_err(explain)?;
+    let status = raw
+        .parse_with_uninit_headers(input, &mut room)
+        .map_err(explain)?;
     let (Status::Complete(len), Some(method), Some(target)) = (status, raw.method, raw.path) else {
         return Ok(None);
     };
-    let method = Method::from_bytes(method.as_bytes()).map_err(|_| explain(httparse::Error::Token))?;
+    let method =
+        Method::from_bytes(method.as_bytes()).map_err(|_| explain(httparse::Error::Token))?;
     let version = version(raw.version);
     let mut fields = collect(raw.headers);
 
@@ -62,7 +65,11 @@ pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
     }
     request.body = framing.map_or(Body::None, body);
     // A tunnel that carried HTTP/2 would pass by every route and limit.
-    let is_http2 = |protocol: &[u8]| [&b"h2c"[..], b"h2"].iter().any(|name| protocol.eq_ignore_ascii_case(name));
+    let is_http2 = |protocol: &[u8]| {
+        [&b"h2c"[..], b"h2"]
+            .iter()
+            .any(|name| protocol.eq_ignore_ascii_case(name))
+    };
     request.upgrade = options.upgrade
         && request.fields.list(Name::Upgrade).next().is_some()
         && !request.fields.list(Name::Upgrade).any(is_http2);
@@ -74,7 +81,12 @@ pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
     }
     rules::check_request(&mut request)?;
     let framing = framing.unwrap_or(Framing::Length(0));
-    Ok(Some(Parsed { head: request, len, framing, keep_alive: options.keep_alive }))
+    Ok(Some(Parsed {
+        head: request,
+        len,
+        framing,
+        keep_alive: options.keep_alive,
+    }))
 }
 
 /// `None` until the whole head has arrived. `to_head` says that the request was a `HEAD`.
@@ -86,7 +98,9 @@ pub fn parse_response(input: &[u8], to_head: bool) -> Result<Option<Parsed<Respo
         .allow_spaces_after_header_name_in_responses(true)
         .parse_response_with_uninit_headers(&mut raw, input, &mut room)
         .map_err(explain)?;
-    let (Status::Complete(len), Some(code)) = (status, raw.code) else { return Ok(None) };
+    let (Status::Complete(len), Some(code)) = (status, raw.code) else {
+        return Ok(None);
+    };
     let status = StatusCode::from_u16(code).map_err(|_| explain(httparse::Error::Status))?;
     let version = version(raw.version);
     let mut fields = collect(raw.headers);
@@ -99,15 +113,25 @@ pub fn parse_response(input: &[u8], to_head: bool) -> Result<Option<Parsed<Respo
     let mut response = Response::new(status, fields);
     response.set_phrase(raw.reason.unwrap_or("").as_bytes());
     rules::set_body(&mut response, body(framing), to_head);
-    let framing = if response.body == Body::None { Framing::Length(0) } else { framing };
+    let framing = if response.body == Body::None {
+        Framing::Length(0)
+    } else {
+        framing
+    };
     let keep_alive = options.keep_alive && framing != Framing::UntilClose;
-    Ok(Some(Parsed { head: response, len, framing, keep_alive }))
+    Ok(Some(Parsed {
+        head: response,
+        len,
+        framing,
+        keep_alive,
+    }))
 }
 
 /// `section` is whole, with its closing empty line.
 pub fn parse_trailers(section: &[u8]) -> Result<Fields, Broken> {
     let mut room = vec![httparse::EMPTY_HEADER; MOST_FIELDS];
-    let bare_feed = memchr::memchr_iter(b'\n', section).any(|feed| !section[..feed].ends_with(b"\r"));
+    let bare_feed =
+        memchr::memchr_iter(b'\n', section).any(|feed| !section[..feed].ends_with(b"\r"));
     match httparse::parse_headers(section, &mut room).map_err(explain)? {
         Status::Complete((_, headers)) if !bare_feed => Ok(rules::trailers(collect(headers))),
         _ => Err(explain(httparse::Error::NewLine)),
@@ -127,7 +151,11 @@ fn explain(error: httparse::Error) -> Broken {
 }
 
 fn version(minor: Option<u8>) -> Version {
-    if minor == Some(0) { Version::HTTP_10 } else { Version::HTTP_11 }
+    if minor == Some(0) {
+        Version::HTTP_10
+    } else {
+        Version::HTTP_11
+    }
 }
 
 fn collect(headers: &[Header<'_>]) -> Fields {
@@ -149,13 +177,19 @@ fn body(framing: Framing) -> Body {
 fn framing(fields: &mut Fields, version: Version) -> Result<Option<Framing>, Broken> {
     let length = rules::content_length(fields)?;
     let mut codings = fields.all(Name::TransferEncoding);
-    let Some(coding) = codings.next() else { return Ok(length.map(Framing::Length)) };
+    let Some(coding) = codings.next() else {
+        return Ok(length.map(Framing::Length));
+    };
     if length.is_some() {
-        Err(Broken::Malformed("there are both Content-Length and Transfer-Encoding"))
+        Err(Broken::Malformed(
+            "there are both Content-Length and Transfer-Encoding",
+        ))
     } else if version == Version::HTTP_10 {
         Err(Broken::Malformed("HTTP/1.0 has no Transfer-Encoding"))
     } else if !coding.eq_ignore_ascii_case(b"chunked") || codings.next().is_some() {
-        Err(Broken::Malformed("the only supported Transfer-Encoding is chunked"))
+        Err(Broken::Malformed(
+            "the only supported Transfer-Encoding is chunked",
+        ))
     } else {
         Ok(Some(Framing::Chunked))
     }
@@ -197,11 +231,19 @@ impl Options {
             named.sort_unstable();
             fields.retain(|name| named.binary_search(&name.to_ascii_lowercase()).is_err());
         }
-        for name in [Name::Connection, Name::KeepAlive, Name::ProxyConnection, Name::TransferEncoding] {
+        for name in [
+            Name::Connection,
+            Name::KeepAlive,
+            Name::ProxyConnection,
+            Name::TransferEncoding,
+        ] {
             fields.remove(name);
         }
         let modern = version == Version::HTTP_11;
-        Options { keep_alive: !close && (modern || keep_alive), upgrade: upgrade && modern }
+        Options {
+            keep_alive: !close && (modern || keep_alive),
+            upgrade: upgrade && modern,
+        }
     }
 }
 
@@ -232,7 +274,12 @@ pub fn write_request(out: &mut Buffer, request: &mut Request, keep_alive: bool) 
 }
 
 /// Writes the head for a client that speaks `version`, and gives the framing that its body must have.
-pub fn write_response(out: &mut Buffer, response: &mut Response, version: Version, keep_alive: bool) -> Framing {
+pub fn write_response(
+    out: &mut Buffer,
+    response: &mut Response,
+    version: Version,
+    keep_alive: bool,
+) -> Framing {
     out.extend(b"HTTP/1.1 ");
     out.extend(response.status.as_str().as_bytes());
     out.extend(b" ");

@@ -30,7 +30,11 @@ pub struct Multiplexed {
 impl Multiplexed {
     /// The connection runs in a task of its own until its last reference and stream are gone.
     pub async fn start(stream: Stream, max_head: usize) -> Result<Rc<Multiplexed>, Broken> {
-        let scheme = if stream.tls().is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let scheme = if stream.tls().is_some() {
+            Scheme::HTTPS
+        } else {
+            Scheme::HTTP
+        };
         let (sender, connection) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(MOST_STREAMS)
@@ -43,12 +47,20 @@ impl Multiplexed {
             .handshake(stream)
             .await?;
         tokio::task::spawn_local(connection);
-        Ok(Rc::new(Multiplexed { sender, scheme, retired: Cell::new(false) }))
+        Ok(Rc::new(Multiplexed {
+            sender,
+            scheme,
+            retired: Cell::new(false),
+        }))
     }
 
     /// Whether it may still take new streams.
     pub fn is_open(&self) -> bool {
-        let ready = || self.sender.clone().poll_ready(&mut Context::from_waker(Waker::noop()));
+        let ready = || {
+            self.sender
+                .clone()
+                .poll_ready(&mut Context::from_waker(Waker::noop()))
+        };
         !self.retired.get() && matches!(ready(), Poll::Ready(Ok(())))
     }
 
@@ -91,7 +103,11 @@ impl BackendStream {
             Broken::Refused
         })?;
         let trailers = request.fields.get(Name::Te).is_some();
-        self.asked = Asked { head: request.method == Method::HEAD, trailers, max_head };
+        self.asked = Asked {
+            head: request.method == Method::HEAD,
+            trailers,
+            max_head,
+        };
         self.outgoing.open(stream, ended);
         self.response = Some(response);
         Ok(())
@@ -109,18 +125,28 @@ impl BackendStream {
     pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
         let response = self.response.as_mut().ok_or(Broken::Closed)?;
         if let Some(interim) = ready!(response.poll_informational(cx)) {
-            return Poll::Ready(head::read_response(&interim?.into_parts().0, true, self.asked));
+            return Poll::Ready(head::read_response(
+                &interim?.into_parts().0,
+                true,
+                self.asked,
+            ));
         }
         let (head, body) = ready!(std::pin::Pin::new(response).poll(cx))?.into_parts();
         self.response = None;
-        let incoming = self.incoming.insert(Incoming::new(body, self.asked.max_head));
-        Poll::Ready(head::read_response(&head, incoming.is_spent(), self.asked))
+        let incoming = Incoming::new(body, self.asked.max_head);
+        let response = head::read_response(&head, incoming.is_spent(), self.asked)?;
+        // Data after a 204 or the like would reach an HTTP/1 client as its next response.
+        self.incoming = (!response.body.is_empty()).then_some(incoming);
+        Poll::Ready(Ok(response))
     }
 }
 
 impl Source for BackendStream {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
-        self.incoming.as_mut().ok_or(Broken::Closed)?.poll_piece(cx)
+        match &mut self.incoming {
+            Some(incoming) => incoming.poll_piece(cx),
+            None => Poll::Ready(Ok(Piece::End(None))),
+        }
     }
 
     fn consume(&mut self, count: usize) {

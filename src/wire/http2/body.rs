@@ -26,7 +26,12 @@ pub struct Incoming {
 impl Incoming {
     pub fn new(stream: RecvStream, max_trailers: usize) -> Incoming {
         let ended = stream.is_end_stream();
-        Incoming { stream, data: Bytes::new(), ended, max_trailers }
+        Incoming {
+            stream,
+            data: Bytes::new(),
+            ended,
+            max_trailers,
+        }
     }
 
     /// Whether the stream has ended with nothing left to give.
@@ -39,7 +44,11 @@ impl Incoming {
         if !self.data.is_empty() {
             return Poll::Ready(Ok(Piece::Data(&self.data)));
         }
-        let trailers = if self.ended { None } else { ready!(self.stream.poll_trailers(cx))? };
+        let trailers = if self.ended {
+            None
+        } else {
+            ready!(self.stream.poll_trailers(cx))?
+        };
         self.ended = true;
         let trailers = trailers.map(|trailers| head::read_trailers(&trailers, self.max_trailers));
         Poll::Ready(trailers.transpose().map(Piece::End))
@@ -48,7 +57,9 @@ impl Incoming {
     /// Ready once there is data, or there will be no more.
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
         while self.data.is_empty() && !self.ended {
-            let Some(data) = ready!(self.stream.poll_data(cx)) else { break };
+            let Some(data) = ready!(self.stream.poll_data(cx)) else {
+                break;
+            };
             self.data = data?;
             self.ended = self.stream.is_end_stream();
         }
@@ -91,7 +102,9 @@ impl Outgoing {
 
     pub fn finish(&mut self, trailers: Option<&Fields>) {
         if let End::NotYet = self.end {
-            self.end = trailers.map_or(End::Plain, |fields| End::Trailers(Box::new(head::write_fields(fields))));
+            self.end = trailers.map_or(End::Plain, |fields| {
+                End::Trailers(Box::new(head::write_fields(fields)))
+            });
         }
     }
 
@@ -100,7 +113,9 @@ impl Outgoing {
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
-        let Some(stream) = &mut self.stream else { return Poll::Ready(Ok(())) };
+        let Some(stream) = &mut self.stream else {
+            return Poll::Ready(Ok(()));
+        };
         while !self.queued.is_empty() {
             let mut count = self.queued.len();
             if count > SMALL_END || matches!(self.end, End::NotYet) {

@@ -54,7 +54,15 @@ impl ClientStream {
         let _ = incoming.poll_data(&mut Context::from_waker(Waker::noop()));
         let request = head::read_request(&head, incoming.is_spent(), max_head);
         let outgoing = Outgoing::default();
-        (ClientStream { incoming, responder, outgoing, unsent: None }, request)
+        (
+            ClientStream {
+                incoming,
+                responder,
+                outgoing,
+                unsent: None,
+            },
+            request,
+        )
     }
 }
 
@@ -91,13 +99,16 @@ impl Sink for ClientStream {
 
 impl Client for ClientStream {
     fn inform(&mut self, response: &mut Response) {
-        let sent = head::write_response(response).and_then(|head| Ok(self.responder.send_informational(head)?));
+        let sent = head::write_response(response)
+            .and_then(|head| Ok(self.responder.send_informational(head)?));
         self.unsent = sent.err();
     }
 
     fn respond(&mut self, response: &mut Response, _: bool) {
         let ended = response.body.is_empty();
-        match head::write_response(response).and_then(|head| Ok(self.responder.send_response(head, ended)?)) {
+        match head::write_response(response)
+            .and_then(|head| Ok(self.responder.send_response(head, ended)?))
+        {
             Ok(stream) => self.outgoing.open(stream, ended),
             Err(broken) => self.unsent = Some(broken),
         }

@@ -10,18 +10,32 @@ use crate::wire::rules;
 const NOT_FOR_HTTP2: Broken = Broken::Malformed("the message is not valid in HTTP/2");
 
 /// `ended` says that the stream has no body.
-pub fn read_request(head: &http::request::Parts, ended: bool, max_head: usize) -> Result<Request, Broken> {
+pub fn read_request(
+    head: &http::request::Parts,
+    ended: bool,
+    max_head: usize,
+) -> Result<Request, Broken> {
     let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let mut fields = Fields::new();
-    let mut hosts = head.headers.get_all(header::HOST).iter().map(HeaderValue::as_bytes);
+    let mut hosts = head
+        .headers
+        .get_all(header::HOST)
+        .iter()
+        .map(HeaderValue::as_bytes);
     let host = match (head.uri.authority(), hosts.next(), hosts.next()) {
         (Some(authority), ..) => authority.as_str().as_bytes(),
         (None, Some(host), None) => host,
-        _ => return Err(Broken::Malformed("there must be an :authority or one Host field")),
+        _ => {
+            return Err(Broken::Malformed(
+                "there must be an :authority or one Host field",
+            ));
+        }
     };
     fields.add(Name::Host, host);
     let room = max_head.saturating_sub(target.len() + host.len());
-    read_fields(&mut fields, &head.headers, room, |name| name != header::HOST && name != header::COOKIE)?;
+    read_fields(&mut fields, &head.headers, room, |name| {
+        name != header::HOST && name != header::COOKIE
+    })?;
     // HTTP/2 splits cookies to compress them, and HTTP/1 allows one field (RFC 9113 section 8.2.3).
     let mut cookies = head.headers.get_all(header::COOKIE).iter();
     if let Some(first) = cookies.next() {
@@ -39,7 +53,12 @@ pub fn read_request(head: &http::request::Parts, ended: bool, max_head: usize) -
         fields.add(Name::ContentLength, b"0");
         body = Body::Sized(0);
     }
-    let mut request = Request::new(head.method.clone(), target.as_bytes(), Version::HTTP_2, fields);
+    let mut request = Request::new(
+        head.method.clone(),
+        target.as_bytes(),
+        Version::HTTP_2,
+        fields,
+    );
     request.body = body;
     rules::check_request(&mut request)?;
     Ok(request)
@@ -53,7 +72,11 @@ pub struct Asked {
     pub max_head: usize,
 }
 
-pub fn read_response(head: &http::response::Parts, ended: bool, asked: Asked) -> Result<Response, Broken> {
+pub fn read_response(
+    head: &http::response::Parts,
+    ended: bool,
+    asked: Asked,
+) -> Result<Response, Broken> {
     let mut fields = Fields::new();
     read_fields(&mut fields, &head.headers, asked.max_head, |_| true)?;
     let body = match read_body(&mut fields, &head.headers, ended, asked.trailers)? {
@@ -70,10 +93,17 @@ pub fn read_response(head: &http::response::Parts, ended: bool, asked: Asked) ->
 }
 
 /// A body that may have trailers counts as streamed, since HTTP/1 has none after a sized one.
-fn read_body(fields: &mut Fields, headers: &HeaderMap, ended: bool, trailers: bool) -> Result<Body, Broken> {
+fn read_body(
+    fields: &mut Fields,
+    headers: &HeaderMap,
+    ended: bool,
+    trailers: bool,
+) -> Result<Body, Broken> {
     Ok(match rules::content_length(fields)? {
         None if ended => Body::None,
-        Some(length) if ended || !(trailers || headers.contains_key(header::TRAILER)) => Body::Sized(length),
+        Some(length) if ended || !(trailers || headers.contains_key(header::TRAILER)) => {
+            Body::Sized(length)
+        }
         _ => Body::Streamed,
     })
 }
@@ -101,13 +131,20 @@ fn read_fields(
             fields.push(name.as_str().as_bytes(), value.as_bytes());
         }
     }
-    if size >= room { Err(rules::HEAD_TOO_LARGE) } else { Ok(()) }
+    if size >= room {
+        Err(rules::HEAD_TOO_LARGE)
+    } else {
+        Ok(())
+    }
 }
 
 pub fn write_request(request: &Request, scheme: Scheme) -> Result<http::Request<()>, Broken> {
     let mut uri = http::uri::Parts::default();
     uri.path_and_query = Some(request.target().try_into().map_err(|_| NOT_FOR_HTTP2)?);
-    uri.authority = request.fields.get(Name::Host).and_then(|host| Authority::try_from(host).ok());
+    uri.authority = request
+        .fields
+        .get(Name::Host)
+        .and_then(|host| Authority::try_from(host).ok());
     uri.scheme = uri.authority.is_some().then_some(scheme);
     let mut head = http::Request::new(());
     *head.method_mut() = request.method.clone();
@@ -124,7 +161,8 @@ pub fn write_response(response: &Response) -> Result<http::Response<()>, Broken>
 }
 
 pub fn write_fields(fields: &Fields) -> Result<HeaderMap, Broken> {
-    let mut headers = HeaderMap::try_with_capacity(fields.iter().len()).map_err(|_| NOT_FOR_HTTP2)?;
+    let mut headers =
+        HeaderMap::try_with_capacity(fields.iter().len()).map_err(|_| NOT_FOR_HTTP2)?;
     for (name, value) in fields.iter() {
         let name = HeaderName::from_bytes(name).map_err(|_| NOT_FOR_HTTP2)?;
         if name != header::HOST && name != header::UPGRADE {

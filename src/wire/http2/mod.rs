@@ -20,7 +20,9 @@ const STREAM_WINDOW: u32 = 256 * 1024;
 
 /// `h2` refuses a larger head without saying why, so its limit is set above the one that we enforce.
 fn library_head_limit(max_head: usize) -> u32 {
-    u32::try_from(max_head).unwrap_or(u32::MAX).saturating_mul(2)
+    u32::try_from(max_head)
+        .unwrap_or(u32::MAX)
+        .saturating_mul(2)
 }
 
 impl From<h2::Error> for Broken {
