@@ -69,11 +69,16 @@ impl Load {
 
     /// Blocks until every request has its outcome. Call it outside any async runtime.
     pub fn run(&self) -> io::Result<Report> {
+        self.run_while(|| true)
+    }
+
+    /// The same, but the schedule also ends once `go_on` is false.
+    pub fn run_while(&self, go_on: impl Fn() -> bool + Send) -> io::Result<Report> {
         let client = Arc::new(Client::new(self)?);
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let report = Arc::new(Mutex::new(Report::new(self.duration)));
+        let report = Arc::new(Mutex::new(Report::new()));
         let (schedule, mut arrivals) = mpsc::channel(1024);
         let start = Instant::now();
         let counted_from = start + self.warm_up;
@@ -93,23 +98,35 @@ impl Load {
             }
             while requests.join_next().await.is_some() {}
         };
-        thread::scope(|scope| {
-            scope.spawn(|| self.keep_schedule(start, schedule));
+        let end = thread::scope(|scope| {
+            let scheduler = scope.spawn(|| self.keep_schedule(start, schedule, go_on));
             runtime.block_on(send_all);
+            scheduler
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
-        Ok(report.lock().clone())
+        let mut report = report.lock().clone();
+        report.duration = end.saturating_duration_since(counted_from);
+        Ok(report)
     }
 
     /// Runs on a thread of its own, because tokio's timers are a millisecond coarse.
-    fn keep_schedule(&self, start: Instant, schedule: mpsc::Sender<Arrival>) {
+    /// Returns when the schedule ended.
+    fn keep_schedule(
+        &self,
+        start: Instant,
+        schedule: mpsc::Sender<Arrival>,
+        go_on: impl Fn() -> bool,
+    ) -> Instant {
         let end = start + self.warm_up + self.duration;
         let mean_gap = Duration::from_secs(1) / self.rate.max(1);
-        let mut due = start;
-        for number in 0.. {
+        let (mut number, mut due) = (0, start);
+        loop {
             thread::sleep(due.min(end).saturating_duration_since(Instant::now()));
-            if due >= end || schedule.blocking_send(Arrival { number, due }).is_err() {
-                return;
+            if due >= end || !go_on() || schedule.blocking_send(Arrival { number, due }).is_err() {
+                return due.min(end);
             }
+            number += 1;
             due += self.gaps.sample(mean_gap);
         }
     }

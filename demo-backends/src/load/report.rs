@@ -23,18 +23,18 @@ pub struct Report {
     pub by_backend: BTreeMap<String, u64>,
     /// All other requests, by the reason in `Proxy-Status`, or else by what the client saw.
     pub by_failure: BTreeMap<String, u64>,
-    duration: Duration,
+    pub(super) duration: Duration,
     latency_ns: Histogram<u64>,
     lateness_ns: Histogram<u64>,
 }
 
 impl Report {
-    pub(super) fn new(duration: Duration) -> Self {
+    pub(super) fn new() -> Self {
         let histogram = Histogram::new(3).expect("three digits is a valid precision");
         Self {
             by_backend: BTreeMap::new(),
             by_failure: BTreeMap::new(),
-            duration,
+            duration: Duration::ZERO,
             latency_ns: histogram.clone(),
             lateness_ns: histogram,
         }

@@ -1,0 +1,142 @@
+//! HAProxy on its best ordinary settings.
+
+use std::fs;
+
+use super::{Plan, RATE_LIMIT, put};
+use crate::Result;
+use crate::certificates::HOST;
+use crate::feature::{self, Algorithm, Feature, Match};
+
+const JSON_LOG: &str = r#"'{"time":"%tr","client":"%ci","method":"%HM","target":"%{+E}HU","backend":"%s","status":%ST,"bytes":%B,"waiting":%Tw,"service":%Tr}'"#;
+
+pub fn config(plan: &Plan) -> Result<String> {
+    let [
+        mut global,
+        mut defaults,
+        mut bind,
+        mut frontend,
+        mut backend,
+        mut server,
+    ] = [const { String::new() }; 6];
+    let mut dispatch = "default_backend app".to_owned();
+    for feature in &plan.features {
+        match feature {
+            Feature::Grpc => {
+                bind += " proto h2";
+                server += " proto h2";
+            }
+            Feature::Tls(key) => {
+                bind += &format!(" ssl crt {} alpn h2,http/1.1", plan.certificates.site(*key))
+            }
+            Feature::BackendTls => {
+                let authority = plan.certificates.authority();
+                server += &format!(" ssl verify required ca-file {authority} sni str({HOST})");
+            }
+            // Encrypted bytes cannot be spliced, and a large buffer only delays the splicing of others.
+            Feature::Bulk if feature::tls(&plan.features).is_some() => {
+                put!(global, "tune.bufsize 262144")
+            }
+            Feature::Bulk => {
+                put!(global, "tune.pipesize 1048576");
+                put!(defaults, "option splice-request\noption splice-response");
+            }
+            Feature::Balance(algorithm) => put!(backend, "balance {}", balance(*algorithm)),
+            Feature::Routes(by, count) => {
+                let map: String = (0..*count).map(|n| by.pattern(n) + " app\n").collect();
+                fs::write(plan.folder.join("routes.map"), map)?;
+                let lookup = match by {
+                    Match::Host => "req.hdr(host),lower,map_str",
+                    Match::Prefix => "path,map_beg",
+                    Match::Regex => "path,map_reg",
+                };
+                dispatch = format!("use_backend %[{lookup}(routes.map)]");
+            }
+            // Standard output is a file.
+            Feature::TextLog => put!(frontend, "log stdout format raw local0\noption httplog"),
+            Feature::JsonLog => put!(
+                frontend,
+                "log stdout format raw local0\nlog-format {JSON_LOG}"
+            ),
+            Feature::Sticky => put!(
+                backend,
+                "stick-table type ip size 1m expire 30m\nstick on src"
+            ),
+            Feature::RateLimit => {
+                put!(
+                    frontend,
+                    "stick-table type ip size 1m expire 1m store http_req_rate(1s)"
+                );
+                put!(frontend, "http-request track-sc0 src");
+                put!(
+                    frontend,
+                    "http-request deny if {{ sc_http_req_rate(0) gt {RATE_LIMIT} }}"
+                );
+            }
+            Feature::MaxActive(limit) => {
+                server += &format!(" maxconn {limit}");
+                put!(backend, "option abortonclose");
+            }
+            Feature::QueueTimeoutMs(ms) => put!(backend, "timeout queue {ms}ms"),
+            Feature::Generation(n) => put!(frontend, "http-response set-header x-generation {n}"),
+            Feature::Udp | Feature::Toml(_) => {
+                return Err(format!("HAProxy has no {feature:?}").into());
+            }
+            Feature::Tcp | Feature::Backends(_) | Feature::Workers(_) | Feature::Connections(_) => {
+            }
+            Feature::WebSocket | Feature::LargeHeads => {}
+        }
+    }
+    if plan.has(Feature::Tcp) {
+        put!(defaults, "mode tcp");
+    } else {
+        put!(defaults, "mode http\nhttp-reuse always\noption forwardfor");
+    }
+    for (n, addr, weight) in plan.weighted_backends() {
+        put!(backend, "server s{n} {addr} weight {weight}{server}");
+    }
+    // The default, round robin, stops at 4,095 servers.
+    if plan.backends.len() > 4095 {
+        put!(defaults, "balance random");
+    }
+    let Plan { listen, admin, .. } = plan;
+    let workers = feature::workers(&plan.features);
+    // Idle backend connections are kept only up to a share of the descriptors that this implies.
+    let maxconn = (feature::connections(&plan.features) + 200).max(crate::lab::descriptors() / 3);
+    Ok(format!(
+        "global
+nbthread {workers}
+maxconn {maxconn}
+{global}
+defaults
+timeout connect 5s
+timeout client 75s
+timeout server 75s
+timeout queue 1s
+option tcp-smart-accept
+option tcp-smart-connect
+{defaults}
+frontend web
+bind {listen}{bind}
+{frontend}{dispatch}
+
+backend app
+{backend}
+frontend admin
+mode http
+bind {admin}
+http-request use-service prometheus-exporter if {{ path /metrics }}
+stats uri /status
+"
+    ))
+}
+
+fn balance(algorithm: Algorithm) -> &'static str {
+    match algorithm {
+        Algorithm::RoundRobin => "roundrobin",
+        Algorithm::Random => "random(1)",
+        Algorithm::LeastConnections | Algorithm::LeastLatency => "leastconn",
+        Algorithm::PowerOfTwo => "random(2)",
+        Algorithm::IpHash => "source\nhash-type consistent",
+        Algorithm::ConsistentHash => "uri\nhash-type consistent",
+    }
+}

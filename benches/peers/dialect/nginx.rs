@@ -1,0 +1,212 @@
+//! nginx on its best ordinary settings.
+
+use std::path::Path;
+
+use super::{Plan, RATE_LIMIT, put};
+use crate::Result;
+use crate::certificates::HOST;
+use crate::feature::{self, Algorithm, Feature, Match, find};
+use crate::lab::descriptors;
+use crate::process::output;
+use crate::proxy::Kind;
+
+const JSON_LOG: &str = r#"'{"time":"$time_iso8601","client":"$remote_addr","method":"$request_method","target":"$request_uri","backend":"$upstream_addr","status":$status,"bytes":$bytes_sent,"waiting":"$upstream_connect_time","service":"$upstream_response_time"}'"#;
+
+/// The top of any `http` block here: no system folder, and no end to keep-alive.
+pub const HTTP_BASICS: &str = "client_body_temp_path temp;
+proxy_temp_path temp;
+fastcgi_temp_path temp;
+uwsgi_temp_path temp;
+scgi_temp_path temp;
+keepalive_requests 1000000000;
+keepalive_timeout 600s;
+client_max_body_size 0;
+ssl_protocols TLSv1.3;";
+
+pub fn preamble(workers: usize) -> String {
+    // Under root, workers would otherwise be a user who cannot enter the scratch folder.
+    let user = if nix::unistd::geteuid().is_root() {
+        "user root;"
+    } else {
+        ""
+    };
+    format!(
+        "{user}
+daemon off;
+pid nginx.pid;
+pcre_jit on;
+worker_processes {workers};
+events {{ worker_connections {}; }}",
+        descriptors()
+    )
+}
+
+pub fn config(plan: &Plan) -> Result<String> {
+    let [mut block, mut listen, mut upstream, mut server] = [const { String::new() }; 4];
+    let stream = plan.has(Feature::Tcp) || plan.has(Feature::Udp);
+    let (mut pass, mut connection, mut log) = ("proxy_pass http://app;", "''", "off");
+    for feature in &plan.features {
+        match feature {
+            Feature::Udp => listen += " udp",
+            Feature::Grpc => {
+                listen += " http2";
+                pass = "grpc_pass grpc://app;";
+            }
+            Feature::WebSocket => {
+                connection = "upgrade";
+                put!(block, "proxy_set_header Upgrade $http_upgrade;");
+            }
+            Feature::Tls(key) => {
+                listen += " ssl http2";
+                let file = plan.certificates.site(*key);
+                put!(
+                    block,
+                    "ssl_certificate {file};\nssl_certificate_key {file};"
+                );
+            }
+            Feature::BackendTls => {
+                pass = "proxy_pass https://app;";
+                put!(
+                    block,
+                    "proxy_ssl_protocols TLSv1.3;\nproxy_ssl_verify on;\nproxy_ssl_name {HOST};"
+                );
+                put!(
+                    block,
+                    "proxy_ssl_trusted_certificate {};",
+                    plan.certificates.authority()
+                );
+            }
+            Feature::Bulk if stream => put!(block, "proxy_buffer_size 256k;"),
+            Feature::Bulk => {
+                put!(
+                    block,
+                    "proxy_buffering off;\nproxy_buffer_size 256k;\nproxy_buffers 4 256k;"
+                );
+                put!(
+                    block,
+                    "proxy_request_buffering off;\nclient_body_buffer_size 256k;"
+                );
+                put!(block, "ssl_buffer_size 256k;\nhttp2_chunk_size 16k;");
+            }
+            Feature::LargeHeads => put!(
+                block,
+                "client_header_buffer_size 16k;\nlarge_client_header_buffers 4 16k;"
+            ),
+            Feature::Balance(algorithm) => put!(upstream, "{}", balance(*algorithm)),
+            // It has no sticky table, and this is the nearest thing.
+            Feature::Sticky => put!(upstream, "ip_hash;"),
+            Feature::TextLog => log = "access.log combined buffer=64k flush=1s",
+            Feature::JsonLog => {
+                put!(block, "log_format json escape=json {JSON_LOG};");
+                log = "access.log json buffer=64k flush=1s";
+            }
+            Feature::RateLimit => {
+                put!(
+                    block,
+                    "limit_req_zone $binary_remote_addr zone=clients:10m rate={RATE_LIMIT}r/s;"
+                );
+                put!(block, "limit_req zone=clients burst={RATE_LIMIT} nodelay;");
+            }
+            Feature::MaxActive(limit) => server += &format!(" max_conns={limit}"),
+            Feature::Generation(n) => put!(block, "add_header x-generation {n};"),
+            Feature::Workers(_) => listen += " reuseport",
+            Feature::QueueTimeoutMs(_) | Feature::Toml(_) => {
+                return Err(format!("nginx has no {feature:?}").into());
+            }
+            Feature::Tcp | Feature::Routes(..) | Feature::Backends(_) | Feature::Connections(_) => {
+            }
+        }
+    }
+    for (_, addr, weight) in plan.weighted_backends() {
+        put!(upstream, "server {addr} weight={weight}{server};");
+    }
+    let backlog = if plan.has(Feature::Udp) {
+        ""
+    } else {
+        " backlog=4096"
+    };
+    let listen = format!("listen {}{listen}{backlog};", plan.listen);
+    let preamble = preamble(feature::workers(&plan.features));
+    if stream {
+        return Ok(format!(
+            "{}
+{preamble}
+stream {{
+{block}
+upstream app {{\n{upstream}}}
+server {{ {listen} proxy_pass app; }}
+}}",
+            load_stream_module()?
+        ));
+    }
+
+    let servers = servers(plan, &listen, pass);
+    let keepalive = feature::connections(&plan.features).max(1024) + 2 * plan.backends.len();
+    if !plan.has(Feature::Bulk) {
+        put!(block, "proxy_buffer_size 32k;\nproxy_buffers 8 32k;");
+    }
+    Ok(format!(
+        "{preamble}
+http {{
+{HTTP_BASICS}
+server_names_hash_max_size 65536;
+server_names_hash_bucket_size 128;
+proxy_http_version 1.1;
+proxy_set_header Connection {connection};
+proxy_set_header Host $http_host;
+proxy_set_header X-Forwarded-For $remote_addr;
+{block}
+access_log {log};
+upstream app {{
+{upstream}keepalive {keepalive};
+keepalive_requests 1000000000;
+}}
+{servers}}}"
+    ))
+}
+
+fn servers(plan: &Plan, listen: &str, pass: &str) -> String {
+    let Some((by, count)) = find!(plan.features, Feature::Routes(by, count) => (by, count)) else {
+        return format!("server {{ {listen} location / {{ {pass} }} }}\n");
+    };
+    let route = |n| match (by, by.pattern(n)) {
+        (Match::Host, host) => format!(
+            "server {{ listen {}; server_name {host}; location / {{ {pass} }} }}\n",
+            plan.listen
+        ),
+        (Match::Prefix, prefix) => format!("location {prefix} {{ {pass} }}\n"),
+        (Match::Regex, regex) => format!("location ~ {regex} {{ {pass} }}\n"),
+    };
+    let routes: String = (0..count).map(route).collect();
+    match by {
+        Match::Host => format!("server {{ {listen} return 404; }}\n{routes}"),
+        Match::Prefix | Match::Regex => {
+            format!("server {{ {listen}\nlocation / {{ return 404; }}\n{routes}}}\n")
+        }
+    }
+}
+
+/// Nothing if the module is built in.
+fn load_stream_module() -> Result<String> {
+    let build = output(Kind::Nginx.program().arg("-V"))?;
+    let folder = build
+        .split_whitespace()
+        .find_map(|flag| flag.strip_prefix("--modules-path="));
+    let module = folder
+        .map(|folder| Path::new(folder).join("ngx_stream_module.so"))
+        .filter(|module| module.exists());
+    Ok(module.map_or(String::new(), |module| {
+        format!("load_module {};", module.display())
+    }))
+}
+
+fn balance(algorithm: Algorithm) -> &'static str {
+    match algorithm {
+        Algorithm::RoundRobin => "",
+        Algorithm::Random => "random;",
+        Algorithm::LeastConnections | Algorithm::LeastLatency => "least_conn;",
+        Algorithm::PowerOfTwo => "random two;",
+        Algorithm::IpHash => "ip_hash;",
+        Algorithm::ConsistentHash => "hash $uri consistent;",
+    }
+}

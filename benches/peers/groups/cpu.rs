@@ -1,0 +1,151 @@
+//! The proxy's CPU time for each request.
+
+use std::thread;
+use std::time::Duration;
+
+use super::Case;
+use crate::Result;
+use crate::feature::{self, Feature};
+use crate::lab::Lab;
+use crate::origin::Origin;
+use crate::process::wait_for;
+use crate::proxy::{Kind, Proxy};
+use crate::table::{Row, Table, by_proxy, median, thousands, verdict};
+use crate::traffic::Traffic;
+use crate::workloads::Workload;
+
+const WARM_UP: Duration = Duration::from_millis(100);
+
+pub fn cases(group: &str, title: &'static str, workloads: Vec<Workload>) -> Vec<Case> {
+    let columns = &[
+        "Workload",
+        "evenkeel",
+        "HAProxy",
+        "nginx",
+        "Ratio",
+        "Range",
+        "Must reach",
+        "Goal",
+    ];
+    let case = |workload: Workload| {
+        let id = format!("{group}/{}", workload.id);
+        Case::new(&id, Table { title, columns }, move |lab| {
+            Ok(vec![compare(lab, &workload)?])
+        })
+    };
+    workloads.into_iter().map(case).collect()
+}
+
+pub fn worker_cases() -> Vec<Case> {
+    let table = Table {
+        title: "CPU per request: two workers against one",
+        columns: &["Small HTTP/1.1", "evenkeel", "HAProxy", "nginx"],
+    };
+    vec![Case::new("workers/two", table, two_workers)]
+}
+
+fn compare(lab: &Lab, workload: &Workload) -> Result<Row> {
+    let Workload {
+        traffic,
+        features,
+        must_reach,
+        goal,
+        ..
+    } = workload;
+    let origin = traffic.origin(lab, features)?;
+    let proxies = Proxy::start_all(lab, features, &origin.addrs)?;
+    let costs = lab.alternate(&proxies, |proxy| round(lab, *traffic, proxy, &origin))?;
+    let costs: Vec<_> = proxies.iter().map(|proxy| proxy.kind).zip(costs).collect();
+
+    let mut row = by_proxy(&workload.title, &costs, |costs| show_cost(costs));
+    if let [(Kind::Evenkeel, ours), peers @ ..] = &costs[..]
+        // Chosen over the whole run: the cheaper of two in each round would pick their noise.
+        && let Some((_, cheapest)) = peers.iter().min_by(|a, b| median(a.1.clone()).total_cmp(&median(b.1.clone())))
+    {
+        let ratios = || cheapest.iter().zip(ours).map(|(peer, ours)| peer / ours);
+        let ratio = median(ratios());
+        let against = |target: f64| verdict(format_args!("{target}x"), ratio >= target);
+        row.extend([
+            format!("**{ratio:.2}x**"),
+            format!(
+                "{:.2}–{:.2}",
+                ratios().fold(f64::MAX, f64::min),
+                ratios().fold(0.0, f64::max)
+            ),
+            against(*must_reach),
+            goal.map(against).unwrap_or_default(),
+        ]);
+    }
+    Ok(row)
+}
+
+fn two_workers(lab: &Lab) -> Result<Vec<Row>> {
+    let origin = Origin::nginx(lab, &[])?;
+    let mut proxies = Proxy::start_all(lab, &[], &origin.addrs)?;
+    proxies.extend(Proxy::start_all(
+        lab,
+        &[Feature::Workers(2)],
+        &origin.addrs,
+    )?);
+    let costs = lab.alternate(&proxies, |proxy| {
+        round(lab, Traffic::Get("/"), proxy, &origin)
+    })?;
+    let (one, two) = costs.split_at(lab.kinds.len());
+    let costs: Vec<_> = lab.kinds.iter().copied().zip(one.iter().zip(two)).collect();
+    Ok(vec![
+        by_proxy("One worker", &costs, |(one, _)| show_cost(one)),
+        by_proxy("Two workers", &costs, |(_, two)| show_cost(two)),
+        by_proxy("Change (target: under +10%)", &costs, |(one, two)| {
+            format!(
+                "{:+.0}%",
+                median(
+                    one.iter()
+                        .zip(*two)
+                        .map(|(one, two)| 100.0 * (two / one - 1.0))
+                )
+            )
+        }),
+    ])
+}
+
+/// Microseconds a request, over a window in the midst of the load, which leaves out the cost of
+/// opening and closing the load's connections.
+fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Result<f64> {
+    let measure = || -> Result<f64> {
+        let family = proxy.process.family();
+        let load = traffic.start(lab, proxy)?;
+        let advance = |requests: usize, limit| -> Result<bool> {
+            let wanted = load.count(origin)? + requests as u64;
+            Ok(wait_for(limit, || {
+                load.count(origin).is_ok_and(|count| count >= wanted)
+            }))
+        };
+        // Both ends of the window fall where a request begins, which matters when they are few.
+        let sample = || -> Result<_> {
+            advance(1, Duration::from_millis(500))?;
+            Ok((load.count(origin)?, family.cpu()?))
+        };
+        let features = &proxy.plan.features;
+        let warm = advance(
+            2 * (feature::connections(features) + feature::backends(features)),
+            Duration::from_secs(20),
+        )?;
+        thread::sleep(WARM_UP);
+        let (count_before, cpu_before) = sample()?;
+        thread::sleep(lab.round);
+        let (count, cpu) = sample()?;
+        load.stop()?;
+        if !warm || count == count_before {
+            return Err("the load made no progress".into());
+        }
+        Ok((cpu - cpu_before).as_secs_f64() * 1e6 / (count - count_before) as f64)
+    };
+    measure().map_err(|error| format!("{}: {error}", proxy.plan.folder.display()).into())
+}
+
+fn show_cost(costs: &[f64]) -> String {
+    match median(costs.iter().copied()) {
+        cost @ ..100.0 => format!("{cost:.1} µs"),
+        cost => format!("{} µs", thousands(cost.round() as usize)),
+    }
+}

@@ -1,0 +1,41 @@
+//! What `evenkeel simulate` predicts for an experiment that is also run for real.
+
+use demo_backends::load::Report;
+
+use crate::Result;
+use crate::process::output;
+use crate::proxy::Kind;
+use crate::table::verdict;
+
+/// How far a prediction may be from the measurement.
+const TOLERANCE: f64 = 0.2;
+
+/// The goodput and p99 in one row of a scenario's results, each judged against the real figure.
+pub fn cells(scenario: &str, row: Option<&str>, real: &Report) -> Result<[String; 2]> {
+    let Some(name) = row else {
+        return Ok(Default::default());
+    };
+    let file = format!(
+        "{}/config/scenarios/{scenario}.toml",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    let json = output(Kind::Evenkeel.program().args(["simulate", &file, "--json"]))?;
+    let results: serde_json::Value = serde_json::from_str(&json)?;
+    let mut rows = results["results"].as_array().into_iter().flatten();
+    let row = rows
+        .find(|row| row["name"] == name)
+        .ok_or(format!("{file} has no row {name:?}"))?;
+    let cell = |field, real: f64, unit| -> Result<String> {
+        let simulated = row[field]
+            .as_f64()
+            .ok_or(format!("the simulator gave no {field}"))?;
+        Ok(verdict(
+            format_args!("{simulated:.0}{unit}"),
+            (simulated - real).abs() <= TOLERANCE * real,
+        ))
+    };
+    Ok([
+        cell("goodput", real.goodput(), "/s")?,
+        cell("p99_ms", real.latency(0.99).as_secs_f64() * 1e3, "ms")?,
+    ])
+}

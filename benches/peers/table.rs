@@ -1,0 +1,53 @@
+//! Markdown tables, printed a row at a time.
+
+use crate::proxy::Kind;
+
+pub type Row = Vec<String>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Table {
+    pub title: &'static str,
+    pub columns: &'static [&'static str],
+}
+
+impl Table {
+    pub fn print_head(self) {
+        println!("\n## {}\n\n| {} |", self.title, self.columns.join(" | "));
+        println!("|{}", "---|".repeat(self.columns.len()));
+    }
+}
+
+pub fn print_row(cells: &[String]) {
+    println!("| {} |", cells.join(" | "));
+}
+
+/// A title, then a cell for each proxy, with a dash for one that was not measured.
+pub fn by_proxy<T>(title: &str, results: &[(Kind, T)], show: impl Fn(&T) -> String) -> Row {
+    let cell = |kind| {
+        results
+            .iter()
+            .find(|(of, _)| *of == kind)
+            .map_or("–".into(), |(_, value)| show(value))
+    };
+    [title.to_owned()]
+        .into_iter()
+        .chain(Kind::ALL.map(cell))
+        .collect()
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+pub fn verdict(target: impl std::fmt::Display, met: bool) -> String {
+    format!("{target} {}", if met { "✓" } else { "✗" })
+}
+
+pub fn thousands(number: usize) -> String {
+    match number {
+        0..1000 => number.to_string(),
+        _ => format!("{},{:03}", thousands(number / 1000), number % 1000),
+    }
+}

@@ -1,0 +1,186 @@
+//! Closed-loop load: every client sends its next request when it has its last reply.
+
+pub mod clients;
+pub mod scheduled;
+mod tools;
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use rustls::HandshakeKind;
+use tokio::runtime::Runtime;
+
+use crate::Result;
+use crate::certificates::HOST;
+use crate::feature::{self, Feature};
+use crate::lab::Lab;
+use crate::origin::Origin;
+use crate::proxy::Proxy;
+use clients::Clients;
+use tools::Tool;
+
+pub const BROWSER_HEADERS: [(&str, &str); 8] = [
+    (
+        "User-Agent",
+        "Mozilla/5.0 (X11; Linux x86_64; rv:128.0) Gecko/20100101 Firefox/128.0",
+    ),
+    (
+        "Accept",
+        "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8",
+    ),
+    ("Accept-Language", "en-US,en;q=0.5"),
+    ("Accept-Encoding", "gzip, deflate, br, zstd"),
+    ("Referer", "https://www.bench.test/catalog/shoes?page=2"),
+    (
+        "Cookie",
+        "session=6f1c0e5a9b7d4c21a3e8f0b2d4c6e8a0; theme=dark",
+    ),
+    ("Sec-Fetch-Mode", "navigate"),
+    ("Sec-Fetch-Site", "same-origin"),
+];
+
+/// 64 bytes that are also a framed gRPC message.
+pub const MESSAGE: &[u8; 64] =
+    b"\0\0\0\0\x3b\x0a\x39xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    /// HTTP/1.1 with keep-alive.
+    Get(&'static str),
+    /// The same, over 10,000 paths or over all the routes.
+    Spread,
+    /// The same, with 8 KiB of cookies.
+    Cookies,
+    /// A connection for each request.
+    Reconnect,
+    /// The same, over TLS.
+    Handshakes(HandshakeKind),
+    Upload(usize),
+    /// 16 KiB in chunks of 128 bytes.
+    Chunks,
+    /// Ten streams on each connection.
+    Http2(&'static str),
+    GrpcUnary,
+    GrpcMessages,
+    WebSocketMessages,
+    Datagrams,
+}
+
+impl Traffic {
+    pub fn origin(self, lab: &Lab, features: &[Feature]) -> Result<Origin> {
+        match self {
+            Self::Upload(_) | Self::Chunks | Self::WebSocketMessages => Origin::demo(features),
+            Self::GrpcUnary | Self::GrpcMessages | Self::Datagrams => Origin::echo(features),
+            _ => Origin::nginx(lab, features),
+        }
+    }
+
+    /// Starts load that lasts for a warm-up and a round.
+    pub fn start(self, lab: &Lab, proxy: &Proxy) -> Result<Running> {
+        let plan = &proxy.plan;
+        let (addr, count) = (plan.listen, feature::connections(&plan.features));
+        let clients = match self {
+            Self::Handshakes(kind) => {
+                let config = |_| lab.certificates.client(kind);
+                let configs: Vec<_> = (0..count).map(config).collect::<Result<_>>()?;
+                Clients::start(count, |n, tally| {
+                    clients::handshakes(addr, configs[n].clone(), kind, tally)
+                })
+            }
+            Self::GrpcMessages => {
+                Clients::start(count, |_, tally| clients::grpc_streams(addr, tally))
+            }
+            Self::WebSocketMessages => Clients::start(count, |_, tally| {
+                clients::websocket(addr, Duration::ZERO, tally)
+            }),
+            Self::Datagrams => Clients::start(count, |_, tally| clients::datagrams(addr, tally)),
+            // wrk is the lighter of the two, but has no HTTP/2 and cannot choose a TLS group.
+            _ if self == Self::GrpcUnary || feature::tls(&plan.features).is_some() => {
+                return Tool::h2load(lab, self, plan).map(Running::Tool);
+            }
+            _ => return Tool::wrk(lab, self, plan).map(Running::Tool),
+        };
+        clients.map(Running::Clients)
+    }
+
+    fn path(self) -> &'static str {
+        match self {
+            Self::Get(path) | Self::Http2(path) => path,
+            Self::Chunks => "/bytes/16384?chunk=128",
+            Self::GrpcUnary | Self::GrpcMessages => "/bench.Echo/Say",
+            _ => "/",
+        }
+    }
+
+    fn headers(self) -> Vec<(&'static str, String)> {
+        let mut headers = BROWSER_HEADERS.to_vec();
+        let cookies: Vec<_> = (10..42)
+            .map(|n| format!("cookie{n}={}", "v".repeat(245)))
+            .collect();
+        let cookies = cookies.join("; ");
+        match self {
+            Self::Reconnect => headers.push(("Connection", "close")),
+            Self::Cookies => {
+                headers.retain(|(name, _)| *name != "Cookie");
+                headers.push(("Cookie", &cookies));
+            }
+            Self::GrpcUnary | Self::GrpcMessages => {
+                headers = vec![("content-type", "application/grpc"), ("te", "trailers")]
+            }
+            _ => {}
+        }
+        headers
+            .into_iter()
+            .map(|(name, value)| (name, value.to_owned()))
+            .collect()
+    }
+}
+
+pub enum Running {
+    Tool(Tool),
+    Clients(Clients),
+}
+
+impl Running {
+    /// Requests or messages so far. The tools say nothing until they end, so the origin counts.
+    pub fn count(&self, origin: &Origin) -> Result<u64> {
+        match self {
+            Self::Tool(_) => origin.count(),
+            Self::Clients(clients) => Ok(clients.count()),
+        }
+    }
+
+    /// An error if any request failed.
+    pub fn stop(self) -> Result<()> {
+        match self {
+            Self::Tool(tool) => tool.stop(),
+            Self::Clients(clients) => clients.stop().pop().map_or(Ok(()), Err),
+        }
+    }
+}
+
+/// One request on a connection of its own. Returns the head and body of a 200.
+pub fn get(addr: SocketAddr, path: &str) -> Result<String> {
+    let mut stream = TcpStream::connect(addr)?;
+    stream.set_read_timeout(Some(Duration::from_secs(120)))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {HOST}\r\n\r\n").as_bytes())?;
+    let reply = std::io::read_to_string(stream)?;
+    expect_ok(reply.as_bytes())?;
+    Ok(reply)
+}
+
+fn expect_ok(reply: &[u8]) -> Result<()> {
+    match reply.get(9..12) {
+        Some(b"200") => Ok(()),
+        _ => Err(format!("expected 200, got {:?}", String::from_utf8_lossy(reply)).into()),
+    }
+}
+
+/// Runs its tasks on one thread of its own, until it is dropped.
+pub fn background_runtime() -> Result<Runtime> {
+    Ok(tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()?)
+}

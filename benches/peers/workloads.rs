@@ -1,0 +1,115 @@
+//! The rows of the CPU tables.
+
+use rustls::HandshakeKind::{Full, Resumed};
+
+use crate::certificates::Key::{Ecdsa, Rsa};
+use crate::feature::Feature::{self, *};
+use crate::feature::{Algorithm, Match};
+use crate::lab::connections_allowed;
+use crate::table::thousands;
+use crate::traffic::Traffic::{self, *};
+
+pub struct Workload {
+    pub id: String,
+    pub title: String,
+    pub traffic: Traffic,
+    pub features: Vec<Feature>,
+    /// The least that the cheapest peer's cost over evenkeel's may be.
+    pub must_reach: f64,
+    pub goal: Option<f64>,
+}
+
+impl Workload {
+    fn target(self, must_reach: f64, goal: f64) -> Self {
+        Self {
+            must_reach,
+            goal: Some(goal),
+            ..self
+        }
+    }
+}
+
+fn row(id: &str, title: &str, traffic: Traffic, features: &[Feature]) -> Workload {
+    Workload {
+        id: id.into(),
+        title: title.into(),
+        traffic,
+        features: features.into(),
+        must_reach: 1.0,
+        goal: None,
+    }
+}
+
+#[rustfmt::skip]
+pub fn targets() -> Vec<Workload> {
+    vec![
+        row("small", "HTTP/1.1 keep-alive, small body", Get("/"), &[]).target(1.25, 1.5),
+        row("routes", "The same, 1,000 routes", Spread, &[Routes(Match::Prefix, 1000)]).target(1.25, 1.5),
+        row("log", "The same, access log to a file", Get("/"), &[TextLog]).target(1.2, 1.5),
+        row("tls", "HTTP/1.1 over TLS", Get("/"), &[Tls(Ecdsa)]).target(1.4, 2.0),
+        row("h2", "HTTP/2 over TLS to HTTP/1.1", Http2("/"), &[Tls(Ecdsa), Connections(16)]).target(1.25, 2.0),
+        row("handshake", "Full TLS handshake and one request", Handshakes(Full), &[Tls(Ecdsa), Connections(16)]).target(2.0, 3.0),
+        row("connect", "New connection for each request", Reconnect, &[]).target(1.0, 1.2),
+        row("tcp", "TCP, small messages", Get("/"), &[Tcp]).target(1.05, 1.25),
+        row("16k", "16 KiB body", Get("/16k"), &[]).target(1.15, 1.5),
+        row("1m-http", "1 MiB body, HTTP", Get("/1m"), &[Bulk, Connections(16)]).target(1.0, 2.0),
+        row("1m-tcp", "1 MiB body, TCP", Get("/1m"), &[Tcp, Bulk, Connections(16)]).target(1.0, 2.0),
+        row("1m-tls", "1 MiB body over TLS", Get("/1m"), &[Tls(Ecdsa), Bulk, Connections(16)]).target(1.3, 2.0),
+    ]
+}
+
+#[rustfmt::skip]
+pub fn traffic() -> Vec<Workload> {
+    let busy = connections_allowed(10_000);
+    vec![
+        row("upload-1k", "1 KiB upload", Upload(1 << 10), &[]),
+        row("upload-100m", "100 MiB upload", Upload(100 << 20), &[Bulk, Connections(1)]),
+        row("chunks", "16 KiB reply in chunks of 128 bytes", Chunks, &[]),
+        row("cookies", "8 KiB of cookies", Cookies, &[LargeHeads]),
+        row("websocket", "WebSocket message and its echo", WebSocketMessages, &[WebSocket]),
+        row("grpc-unary", "gRPC unary call", GrpcUnary, &[Grpc, Connections(16)]),
+        row("grpc-stream", "gRPC streamed message and its echo", GrpcMessages, &[Grpc, Connections(16)]),
+        row("h2-download", "1 MiB body over HTTP/2 and TLS", Http2("/1m"), &[Tls(Ecdsa), Bulk, Connections(2)]),
+        row("backend-tls", "TLS to backends", Get("/"), &[BackendTls]),
+        row("resumed", "Resumed TLS handshake and one request", Handshakes(Resumed), &[Tls(Ecdsa), Connections(16)]),
+        row("rsa", "Full RSA handshake and one request", Handshakes(Full), &[Tls(Rsa), Connections(16)]),
+        row("udp", "UDP datagram and its echo", Datagrams, &[Udp]),
+        row("busy", &format!("{} busy connections", thousands(busy)), Get("/"), &[Connections(busy)]),
+    ]
+}
+
+#[rustfmt::skip]
+pub fn features() -> Vec<Workload> {
+    vec![
+        row("routes-host", "10,000 routes by host", Spread, &[Routes(Match::Host, 10_000)]),
+        row("routes-prefix", "10,000 routes by prefix", Spread, &[Routes(Match::Prefix, 10_000)]),
+        row("routes-regex", "10,000 routes by regex", Spread, &[Routes(Match::Regex, 10_000)]),
+        row("sticky", "Stickiness", Get("/"), &[Sticky]),
+        row("admission", "Admission limit", Get("/"), &[MaxActive(1000)]),
+        row("rate-limit", "Rate limit", Get("/"), &[RateLimit]),
+        row("json-log", "JSON access log", Get("/"), &[JsonLog]),
+        row("together", "Those four together", Get("/"), &[Sticky, MaxActive(1000), RateLimit, JsonLog]),
+    ]
+}
+
+pub fn algorithms() -> Vec<Workload> {
+    let at = |algorithm: Algorithm, backends| {
+        let name = algorithm.name();
+        let title = format!("`{name}`, {} backends", thousands(backends));
+        let traffic = if algorithm == Algorithm::ConsistentHash {
+            Spread
+        } else {
+            Get("/")
+        };
+        row(
+            &format!("{name}-{backends}"),
+            &title,
+            traffic,
+            &[Balance(algorithm), Backends(backends)],
+        )
+    };
+    Algorithm::ALL
+        .into_iter()
+        .flat_map(|algorithm| [at(algorithm, 3), at(algorithm, 1000)])
+        .collect()
+}
