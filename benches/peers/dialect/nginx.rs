@@ -76,17 +76,21 @@ pub fn config(plan: &Plan) -> Result<String> {
                     plan.certificates.authority()
                 );
             }
-            Feature::Bulk if stream => put!(block, "proxy_buffer_size 256k;"),
+            Feature::Bulk if stream => put!(block, "proxy_buffer_size 1m;"),
             Feature::Bulk => {
+                // The cheapest of 64k, 256k and 1m in each case.
+                let size = if feature::tls(&plan.features).is_some() {
+                    "256k"
+                } else {
+                    "1m"
+                };
+                put!(block, "proxy_buffering off;\nproxy_request_buffering off;");
+                put!(block, "proxy_buffer_size {size};\nproxy_buffers 4 {size};");
                 put!(
                     block,
-                    "proxy_buffering off;\nproxy_buffer_size 256k;\nproxy_buffers 4 256k;"
+                    "client_body_buffer_size {size};\nssl_buffer_size {size};"
                 );
-                put!(
-                    block,
-                    "proxy_request_buffering off;\nclient_body_buffer_size 256k;"
-                );
-                put!(block, "ssl_buffer_size 256k;\nhttp2_chunk_size 16k;");
+                put!(block, "http2_chunk_size 16k;");
             }
             Feature::LargeHeads => put!(
                 block,
