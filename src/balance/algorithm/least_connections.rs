@@ -1,0 +1,27 @@
+//! The backend with the least work in flight for its weight.
+//!
+//! Only an idle backend ends the search early, so a busy pool costs a look at every member.
+
+use rand::Rng;
+
+use super::{Field, random};
+
+pub(super) fn pick(field: Field, rng: &mut impl Rng) -> Option<usize> {
+    // Ties go to a draw by weight, then to whoever follows a second draw: never to the first listed.
+    let mut best = random::pick(field, rng)?;
+    let measure = |index| {
+        let seat = field.seat(index);
+        (seat.backend.load(), u64::from(seat.weight))
+    };
+    let (mut least, mut its_weight) = measure(best);
+    for index in field.indices_from(field.tier().draw(rng)) {
+        if least == 0 {
+            break;
+        }
+        let (load, weight) = measure(index);
+        if load * its_weight < least * weight && field.admits(index) {
+            (best, least, its_weight) = (index, load, weight);
+        }
+    }
+    Some(best)
+}

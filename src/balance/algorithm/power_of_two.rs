@@ -1,0 +1,39 @@
+//! The least loaded of a few distinct backends, drawn by weight.
+//!
+//! A tie goes to the one drawn first, so an idle pool's shares follow its weights.
+
+use rand::Rng;
+use smallvec::SmallVec;
+
+use super::{Field, random};
+
+#[inline]
+pub(super) fn pick(field: Field, choices: usize, rng: &mut impl Rng) -> Option<usize> {
+    let is_idle = |index| field.seat(index).backend.load() == 0;
+    best_of(field, choices, rng, is_idle, |a, b| field.is_lighter(a, b))
+}
+
+/// Draws up to `choices` backends with room, and stops early at one that is `unbeatable`.
+#[inline]
+pub(super) fn best_of(
+    field: Field,
+    choices: usize,
+    rng: &mut impl Rng,
+    unbeatable: impl Fn(usize) -> bool,
+    is_better: impl Fn(usize, usize) -> bool,
+) -> Option<usize> {
+    let mut best = random::pick(field, rng)?;
+    let mut drawn = SmallVec::<[usize; 16]>::new();
+    drawn.push(best);
+    while drawn.len() < choices.min(field.tier().indices.len()) && !unbeatable(best) {
+        let is_new = |index| !drawn.contains(&index) && field.admits(index);
+        let Some(rival) = random::draw_where(field, rng, is_new) else {
+            break;
+        };
+        drawn.push(rival);
+        if is_better(rival, best) {
+            best = rival;
+        }
+    }
+    Some(best)
+}

@@ -1,0 +1,216 @@
+//! A backend's live state, which all workers share.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use parking_lot::Mutex;
+
+use super::adaptive::Adaptive;
+use super::health::{Health, State};
+use super::latency::Latency;
+use super::member::{Member, NameHash};
+use super::pool::Signals;
+use crate::config::{Address, MaxActive};
+
+/// Names one backend at one address. It outlasts reloads and is never given to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BackendId(u32);
+
+/// What a backend takes right now. It acts at once, while rosters may lag.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Gate {
+    Shut,
+    Open,
+    /// One request, to show that it has recovered.
+    Trial,
+    /// Only what no other backend can take.
+    LastResort,
+}
+
+const UNLIMITED: u32 = u32::MAX;
+
+/// What a request writes comes first, next to the count of the `Arc` that its lease holds.
+#[repr(C)]
+pub struct Backend {
+    started: AtomicU64,
+    finished: AtomicU64,
+    pub(super) latency: Latency,
+    limit: AtomicU32,
+    gate: AtomicU8,
+    /// Failures and 5xx replies in a row.
+    pub(super) errors_in_row: AtomicU8,
+    /// What passive checks count, in a row.
+    pub(super) faults_in_row: AtomicU32,
+    /// Rises each time that open connections are cut.
+    pub(super) cuts: AtomicU32,
+    foreign_load: AtomicU32,
+    id: BackendId,
+    pub(super) signals: Arc<Signals>,
+    pub(super) failures: AtomicU64,
+    pub(super) name_hash: NameHash,
+    /// As first seen. The layout has the current weight and flags.
+    pub(super) member: Arc<Member>,
+    pub(super) health: Mutex<Health>,
+    pub(super) adaptive: Mutex<Option<Box<Adaptive>>>,
+}
+
+impl Backend {
+    pub(super) fn new(member: Arc<Member>, signals: Arc<Signals>) -> Backend {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        Backend {
+            started: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            latency: Latency::default(),
+            limit: AtomicU32::new(UNLIMITED),
+            gate: AtomicU8::new(Gate::Shut as u8),
+            errors_in_row: AtomicU8::new(0),
+            faults_in_row: AtomicU32::new(0),
+            cuts: AtomicU32::new(0),
+            foreign_load: AtomicU32::new(0),
+            id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
+            signals,
+            failures: AtomicU64::new(0),
+            name_hash: NameHash::of(&member.name),
+            member,
+            health: Mutex::default(),
+            adaptive: Mutex::default(),
+        }
+    }
+
+    pub fn id(&self) -> BackendId {
+        self.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.member.name
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.member.address
+    }
+
+    /// To dial if [`Backend::address`] refuses.
+    pub fn fallback(&self) -> Option<&Address> {
+        self.member.fallback.as_ref()
+    }
+
+    /// The host name that it was looked up by, if any.
+    pub fn host(&self) -> Option<&str> {
+        self.member.host.as_deref()
+    }
+
+    pub fn state(&self) -> State {
+        self.health.lock().state()
+    }
+
+    /// The leases that are held.
+    #[inline]
+    pub fn active(&self) -> u32 {
+        // In this order, a race can only overstate it.
+        let finished = self.finished.load(SeqCst);
+        (self.selected() - finished) as u32
+    }
+
+    /// The leases ever given.
+    #[inline]
+    pub fn selected(&self) -> u64 {
+        self.started.load(SeqCst)
+    }
+
+    pub fn limit(&self) -> Option<u32> {
+        Some(self.limit.load(Relaxed)).filter(|&limit| limit != UNLIMITED)
+    }
+
+    /// Work from other balancers that algorithms should weigh. The simulator knows it; a proxy doesn't.
+    pub fn set_foreign_load(&self, load: u32) {
+        self.foreign_load.store(load, Relaxed);
+    }
+
+    /// What algorithms compare.
+    #[inline]
+    pub(super) fn load(&self) -> u64 {
+        u64::from(self.active()) + u64::from(self.foreign_load.load(Relaxed))
+    }
+
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.limit().is_none_or(|limit| self.active() < limit)
+    }
+
+    /// Takes a slot if one is free. No mix of threads can pass the limit.
+    #[inline]
+    pub(super) fn take_slot(&self) -> bool {
+        let Some(limit) = self.limit() else {
+            self.started.fetch_add(1, SeqCst);
+            return true;
+        };
+        let take = |started: u64| {
+            let active = started.saturating_sub(self.finished.load(SeqCst));
+            (active < u64::from(limit)).then_some(started + 1)
+        };
+        self.started.fetch_update(SeqCst, SeqCst, take).is_ok()
+    }
+
+    #[inline]
+    pub(super) fn free_slot(&self) {
+        self.finished.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn set_limit(&self, limit: u32) {
+        self.limit.store(limit, SeqCst);
+    }
+
+    /// An adaptive limit that stays adaptive keeps what it has learned.
+    pub(super) fn limit_by(&self, max_active: Option<MaxActive>) {
+        let mut adaptive = self.adaptive.lock();
+        let learned = adaptive.take();
+        self.set_limit(match max_active {
+            None => UNLIMITED,
+            Some(MaxActive::Fixed(limit)) => limit,
+            Some(MaxActive::Adaptive) => {
+                let start = || Box::new(Adaptive::new(self.active()));
+                adaptive.insert(learned.unwrap_or_else(start)).limit()
+            }
+        });
+    }
+
+    /// Takes over from the backend of the same name at another address.
+    pub(super) fn succeed(&mut self, old: &Backend) {
+        *self.started.get_mut() = old.selected();
+        *self.finished.get_mut() = *self.started.get_mut();
+        *self.failures.get_mut() = old.failures.load(Relaxed);
+        self.health.get_mut().inherit_drain(&old.health.lock());
+    }
+
+    #[inline]
+    pub(super) fn gate(&self) -> Gate {
+        const GATES: [Gate; 4] = [Gate::Shut, Gate::Open, Gate::Trial, Gate::LastResort];
+        GATES[usize::from(self.gate.load(SeqCst)) % GATES.len()]
+    }
+
+    pub(super) fn set_gate(&self, gate: Gate) {
+        self.gate.store(gate as u8, SeqCst);
+    }
+
+    /// True for exactly one caller.
+    pub(super) fn take_trial(&self) -> bool {
+        let (offered, taken) = (Gate::Trial as u8, Gate::LastResort as u8);
+        let swap = self.gate.compare_exchange(offered, taken, SeqCst, SeqCst);
+        swap.is_ok()
+    }
+
+    /// Offers the trial again after one that showed nothing.
+    pub(super) fn return_trial(&self) {
+        let health = self.health.lock();
+        if health.state() == State::Trial {
+            self.set_gate(Gate::Trial);
+        }
+    }
+}
+
+impl std::fmt::Debug for Backend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,213 @@
+//! One backend's health: what probes, passive checks and the operator say, and the state that follows.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::backend::Gate;
+use crate::config;
+use crate::time::Time;
+
+/// Slow start raises a backend's weight in this many equal steps.
+pub(super) const RAMP_STEPS: u32 = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Up,
+    /// Waits for its first probe.
+    Pending,
+    /// By its probes.
+    Down,
+    /// By passive checks.
+    Ejected,
+    /// Its ejection is over, and one request decides whether it returns.
+    Trial,
+    Drained,
+    /// No longer configured, and still finishing work.
+    Removed,
+}
+
+impl State {
+    pub const fn name(self) -> &'static str {
+        match self {
+            State::Up => "up",
+            State::Pending => "pending",
+            State::Down => "down",
+            State::Ejected => "ejected",
+            State::Trial => "trial",
+            State::Drained => "drained",
+            State::Removed => "removed",
+        }
+    }
+
+    pub(super) fn gate(self) -> Gate {
+        match self {
+            State::Up => Gate::Open,
+            State::Trial => Gate::Trial,
+            State::Ejected => Gate::LastResort,
+            State::Pending | State::Down | State::Drained | State::Removed => Gate::Shut,
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+pub(super) type Cause = Cow<'static, str>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) enum Probed {
+    /// The pool has no probes, or had none while this backend served.
+    #[default]
+    Assumed,
+    Pending,
+    Passing,
+    Failing,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Breaker {
+    #[default]
+    Closed,
+    Open,
+    HalfOpen,
+}
+
+#[derive(Default)]
+pub(super) struct Health {
+    /// Whether it is among the pool's members.
+    pub listed: bool,
+    pub probed: Probed,
+    /// Probe results in a row that go against the verdict.
+    pub contrary: u32,
+    /// The pool had nobody else when it joined, so requests wait for its first verdict.
+    pub awaited: bool,
+    pub breaker: Breaker,
+    pub ejections: u8,
+    /// When the last ejection ends, or ended.
+    pub ejected_until: Time,
+    pub drained_by_file: bool,
+    /// The operator's word, which holds until the file's changes.
+    pub drained_by_hand: Option<bool>,
+    /// Whether slow start has been running from `since`.
+    pub warming: bool,
+    pub since: Time,
+    pub cause: Cause,
+}
+
+impl Health {
+    pub fn state(&self) -> State {
+        if !self.listed {
+            return State::Removed;
+        }
+        if self.drained_by_hand.unwrap_or(self.drained_by_file) {
+            return State::Drained;
+        }
+        match (self.probed, self.breaker) {
+            (Probed::Pending, _) => State::Pending,
+            (Probed::Failing, _) => State::Down,
+            (_, Breaker::Open) => State::Ejected,
+            (_, Breaker::HalfOpen) => State::Trial,
+            (_, Breaker::Closed) => State::Up,
+        }
+    }
+
+    pub fn inherit_drain(&mut self, old: &Health) {
+        self.drained_by_file = old.drained_by_file;
+        self.drained_by_hand = old.drained_by_hand;
+    }
+
+    /// Follows a reload. A backend that is serving goes on when probes are turned on.
+    pub fn configure(&mut self, drain: bool, has_probes: bool, has_passive: bool) -> Cause {
+        let mut cause = "checks turned off";
+        if drain != self.drained_by_file {
+            (self.drained_by_file, self.drained_by_hand) = (drain, None);
+            cause = "the configuration changed `drain`";
+        }
+        if !self.listed {
+            (self.listed, self.probed, self.contrary) = (true, Probed::Pending, 0);
+            self.breaker = Breaker::Closed;
+            cause = match (drain, has_probes) {
+                (true, _) => "drained in the configuration",
+                (false, true) => "not probed yet",
+                (false, false) => "configured",
+            };
+        }
+        if !has_probes {
+            (self.probed, self.contrary) = (Probed::Assumed, 0);
+        }
+        if !has_passive {
+            self.breaker = Breaker::Closed;
+        }
+        cause.into()
+    }
+
+    /// Applies `rise` and `fall`. Returns the cause if the verdict changed.
+    pub fn probe(&mut self, result: Result<(), &str>, rules: &config::Health) -> Option<Cause> {
+        let needed = match (self.probed, result) {
+            (Probed::Pending, _) | (Probed::Assumed, Ok(())) => 1,
+            (Probed::Failing, Ok(())) => rules.rise,
+            (Probed::Passing | Probed::Assumed, Err(_)) => rules.fall,
+            (Probed::Passing, Ok(())) | (Probed::Failing, Err(_)) => {
+                self.contrary = 0;
+                return None;
+            }
+        };
+        self.contrary += 1;
+        if self.contrary < needed {
+            return None;
+        }
+        self.contrary = 0;
+        self.probed = match result {
+            Ok(()) => Probed::Passing,
+            Err(_) => {
+                // Probes now decide when it returns.
+                self.breaker = Breaker::Closed;
+                Probed::Failing
+            }
+        };
+        Some(in_a_row("probe", result.err().unwrap_or("passed"), needed))
+    }
+
+    /// Opens the breaker, for twice as long as last time unless that was long ago.
+    pub fn eject(&mut self, rules: &config::Passive, now: Time) -> Duration {
+        if self.breaker == Breaker::Closed && now.since(self.ejected_until) > rules.max_eject {
+            self.ejections = 0;
+        }
+        let growth = 2u32.saturating_pow(self.ejections.into());
+        let length = rules.eject.saturating_mul(growth).min(rules.max_eject);
+        self.ejections = self.ejections.saturating_add(1);
+        self.breaker = Breaker::Open;
+        self.ejected_until = now + length;
+        length
+    }
+
+    /// The slow-start step that it has reached, from 1 to [`RAMP_STEPS`], and when the next is due.
+    pub fn ramp(&mut self, slow_start: Option<Duration>, now: Time) -> (u32, Time) {
+        let step = slow_start.unwrap_or_default() / (RAMP_STEPS - 1);
+        let taken = now
+            .since(self.since)
+            .as_nanos()
+            .checked_div(step.as_nanos());
+        match taken.filter(|&taken| self.warming && taken + 1 < RAMP_STEPS.into()) {
+            Some(taken) => (taken as u32 + 1, self.since + step * (taken as u32 + 1)),
+            None => {
+                self.warming = false;
+                (RAMP_STEPS, Time::NEVER)
+            }
+        }
+    }
+}
+
+pub(super) fn in_a_row(check: &str, what: impl fmt::Display, count: u32) -> Cause {
+    match count {
+        1 => format!("{check}: {what}").into(),
+        _ => format!("{check}: {what}, {count} in a row").into(),
+    }
+}

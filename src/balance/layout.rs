@@ -1,0 +1,108 @@
+//! What a reload fixes about a pool: its settings, its members, and the ways to look them up.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt};
+
+use super::cookie::Token;
+use super::member::{Member, NameHash};
+use super::request::KeyValue;
+use super::ring::Ring;
+use crate::config::{self, Algorithm, Key, StickyBy};
+
+/// A backend's index is its place in `members`.
+pub(super) struct Layout {
+    pub settings: Arc<config::Pool>,
+    pub members: Vec<Arc<Member>>,
+    pub by_name: HashMap<NameHash, usize>,
+    pub ring: Option<Arc<Ring>>,
+    /// From a rank on the ring to an index.
+    pub ranked: Vec<u32>,
+    /// From a key's hash to the members that it is pinned to.
+    pub pins: HashMap<u64, Arc<[usize]>>,
+    /// Each member's cookie, if the pool issues one.
+    pub tokens: Vec<Token>,
+    pub by_token: HashMap<Token, usize>,
+}
+
+impl Layout {
+    /// Of members with one name, the first counts. The ring of `old` is kept if no name changed.
+    pub fn new(settings: Arc<config::Pool>, listed: Vec<Member>, old: Option<&Layout>) -> Layout {
+        let mut by_name = HashMap::with_capacity(listed.len());
+        let mut members = Vec::with_capacity(listed.len());
+        for mut member in listed {
+            member.weight = member.weight.clamp(1, config::Backend::MAX_WEIGHT);
+            by_name
+                .entry(NameHash::of(&member.name))
+                .or_insert_with(|| {
+                    members.push(Arc::new(member));
+                    members.len() - 1
+                });
+        }
+        let mut layout = Layout {
+            settings,
+            members,
+            by_name,
+            ring: None,
+            ranked: Vec::new(),
+            pins: HashMap::new(),
+            tokens: Vec::new(),
+            by_token: HashMap::new(),
+        };
+        if let Algorithm::IpHash | Algorithm::ConsistentHash = layout.settings.algorithm {
+            layout.build_ring(old);
+            layout.index_pins();
+        }
+        layout.issue_tokens();
+        layout
+    }
+
+    fn ranked_names(&self) -> impl Iterator<Item = &str> {
+        let name = |&index: &u32| self.members[index as usize].name.as_str();
+        self.ranked.iter().map(name)
+    }
+
+    fn build_ring(&mut self, old: Option<&Layout>) {
+        self.ranked = (0..self.members.len() as u32).collect();
+        let name = |&index: &u32| &self.members[index as usize].name;
+        self.ranked.sort_unstable_by_key(name);
+        let unchanged = old.filter(|old| old.ranked_names().eq(self.ranked_names()));
+        let kept = unchanged.and_then(|old| old.ring.clone());
+        let build = || Arc::new(Ring::new(&self.ranked_names().collect::<Vec<_>>()));
+        self.ring = Some(kept.unwrap_or_else(build));
+    }
+
+    fn index_pins(&mut self) {
+        let settings = &self.settings;
+        if settings.pin.is_empty() {
+            return;
+        }
+        let mut groups: HashMap<&str, Vec<usize>> = HashMap::new();
+        for (index, member) in self.members.iter().enumerate() {
+            groups.entry(&member.group).or_default().push(index);
+        }
+        let shared = groups.into_iter().map(|(name, group)| (name, group.into()));
+        let groups: HashMap<&str, Arc<[usize]>> = shared.collect();
+        let by_address =
+            settings.algorithm == Algorithm::IpHash || settings.hash_key == Key::ClientIp;
+        for (key, name) in &settings.pin {
+            let key = match key.parse() {
+                Ok(address) if by_address => KeyValue::Address(address),
+                _ => KeyValue::Text(key.as_bytes()),
+            };
+            if let Some(group) = groups.get(name.as_str()) {
+                self.pins.insert(key.hash(), group.clone());
+            }
+        }
+    }
+
+    fn issue_tokens(&mut self) {
+        let sticky = self.settings.sticky.as_ref().map(|sticky| &sticky.by);
+        if let Some(StickyBy::Cookie { secret, .. }) = sticky {
+            let issue = Token::issuer(secret.as_ref());
+            let names = self.members.iter().map(|member| &member.name);
+            self.tokens = names.map(|name| issue(name)).collect();
+            self.by_token = self.tokens.iter().copied().zip(0..).collect();
+        }
+    }
+}

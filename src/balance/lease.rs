@@ -1,0 +1,271 @@
+//! A slot on a backend, held for as long as the work runs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use http::StatusCode;
+
+use super::algorithm::least_latency;
+use super::backend::{Backend, Gate};
+use super::cookie::Token;
+use super::roster::{Rank, Roster};
+use crate::config::Algorithm;
+use crate::failure::{Failure, Reason, Side};
+use crate::time::Time;
+
+/// Report the outcome when the reply's head arrives, and drop the lease when the work is over.
+/// Only the first report counts. Without one, nobody is blamed.
+pub struct Lease {
+    backend: Arc<Backend>,
+    /// What `stick` applies to: a table key's hash, or a cookie's token.
+    sticky: u64,
+    cuts: u32,
+    stick: Stick,
+    role: Role,
+    tracks: Tracks,
+    /// Whether an outcome has been reported.
+    settled: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stick {
+    Nothing,
+    MoveEntry,
+    SetCookie,
+    KeepCookie,
+}
+
+/// What the outcome means for the circuit breaker.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Regular,
+    Trial,
+    LastResort,
+}
+
+/// The measure that the pool's algorithm needs, which only that algorithm pays for.
+#[derive(Clone, Copy, PartialEq)]
+enum Tracks {
+    Nothing,
+    MeanLatency,
+    InFlight,
+}
+
+impl Lease {
+    /// Fails if another thread took the last slot, or the trial, since the choice was made.
+    #[inline]
+    pub(super) fn claim(roster: &Roster, index: usize, rank: Rank) -> Option<Lease> {
+        let backend = &roster.seats[index].backend;
+        // Before the gate, which shuts before a cut: no lease slips between the two.
+        let cuts = backend.cuts.load(SeqCst);
+        let role = match backend.gate() {
+            Gate::Open => Role::Regular,
+            Gate::Trial if backend.take_trial() => Role::Trial,
+            Gate::LastResort if rank == Rank::LastResort => Role::LastResort,
+            _ => return None,
+        };
+        if !backend.take_slot() {
+            if role == Role::Trial {
+                backend.return_trial();
+            }
+            return None;
+        }
+        let settings = &roster.layout.settings;
+        let tracks = if settings.algorithm == Algorithm::LeastLatency {
+            Tracks::MeanLatency
+        } else if settings.hash_load_factor.is_some() {
+            backend.signals.in_flight.fetch_add(1, Relaxed);
+            Tracks::InFlight
+        } else {
+            Tracks::Nothing
+        };
+        Some(Lease {
+            backend: backend.clone(),
+            sticky: 0,
+            cuts,
+            stick: Stick::Nothing,
+            role,
+            tracks,
+            settled: false,
+        })
+    }
+
+    /// The key's entry moves to this backend if it serves.
+    pub(super) fn move_entry(&mut self, key: u64) {
+        (self.stick, self.sticky) = (Stick::MoveEntry, key);
+    }
+
+    pub(super) fn give_cookie(&mut self, token: Token, is_new: bool) {
+        self.sticky = token.0;
+        self.stick = match is_new {
+            true => Stick::SetCookie,
+            false => Stick::KeepCookie,
+        };
+    }
+
+    #[inline]
+    pub fn backend(&self) -> &Arc<Backend> {
+        &self.backend
+    }
+
+    /// Whether `close_on_down` has cut the backend's connections since this lease began.
+    #[inline]
+    pub fn is_cut(&self) -> bool {
+        self.backend.cuts.load(Relaxed) != self.cuts
+    }
+
+    /// The value that the client's sticky cookie should have, if the pool issues one.
+    #[inline]
+    pub fn cookie(&self) -> Option<Token> {
+        matches!(self.stick, Stick::SetCookie | Stick::KeepCookie).then_some(Token(self.sticky))
+    }
+
+    /// Whether [`Lease::cookie`] differs from what the client sent.
+    #[inline]
+    pub fn cookie_is_new(&self) -> bool {
+        self.stick == Stick::SetCookie
+    }
+
+    /// The backend answered with `status` after `latency`.
+    #[inline]
+    pub fn replied(&mut self, status: StatusCode, latency: Duration, now: Time) {
+        if self.backend.signals.is_fault(status) {
+            self.fault(format_args!("status {}", status.as_u16()), latency, now);
+        } else if !std::mem::replace(&mut self.settled, true) {
+            match status.is_server_error() {
+                true => self.record_error(latency, now),
+                false => self.record_success(latency, now),
+            }
+            self.served(now);
+        }
+    }
+
+    /// The backend took a TCP connection, or answered a datagram, after `latency`.
+    #[inline]
+    pub fn succeeded(&mut self, latency: Duration, now: Time) {
+        if !std::mem::replace(&mut self.settled, true) {
+            self.record_success(latency, now);
+            self.served(now);
+        }
+    }
+
+    /// The attempt failed after `elapsed`. It counts only if the backend is at fault.
+    pub fn failed(&mut self, failure: &Failure, elapsed: Duration, now: Time) {
+        if self.settled {
+            return;
+        }
+        let ran_out = matches!(failure.reason, Reason::ResponseTimeout | Reason::Deadline);
+        if ran_out || failure.reason == Reason::ClientGone {
+            self.adapt(None);
+        }
+        if failure.side == Side::Backend {
+            self.fault(format_args!("{failure}"), elapsed, now);
+        }
+    }
+
+    #[inline]
+    fn record_success(&self, latency: Duration, now: Time) {
+        let backend = &*self.backend;
+        let seconds = latency.as_secs_f32();
+        backend.latency.record_peak(seconds, now);
+        if self.tracks == Tracks::MeanLatency {
+            backend.signals.mean_latency.record_mean(seconds, now);
+        }
+        backend.errors_in_row.store(0, Relaxed);
+        self.adapt(Some(latency));
+    }
+
+    fn record_error(&self, elapsed: Duration, now: Time) {
+        let backend = &*self.backend;
+        if self.tracks == Tracks::MeanLatency {
+            let in_row = backend.errors_in_row.load(Relaxed).saturating_add(1);
+            backend.errors_in_row.store(in_row, Relaxed);
+            let penalty = least_latency::penalty(backend, in_row, elapsed);
+            backend.latency.record_peak(penalty, now);
+        }
+    }
+
+    #[inline]
+    fn adapt(&self, latency: Option<Duration>) {
+        let backend = &*self.backend;
+        if !backend.signals.adaptive.load(Relaxed) {
+            return;
+        }
+        let raised = backend.adaptive.lock().as_mut().is_some_and(|adaptive| {
+            let before = adaptive.limit();
+            adaptive.record(latency, backend.active());
+            backend.set_limit(adaptive.limit());
+            adaptive.limit() > before
+        });
+        if raised && let Some(pool) = backend.signals.pool_with_waiters() {
+            pool.offer(backend, || ());
+        }
+    }
+
+    #[inline]
+    fn served(&mut self, now: Time) {
+        let backend = &*self.backend;
+        backend.faults_in_row.store(0, Relaxed);
+        let role = std::mem::replace(&mut self.role, Role::Regular);
+        if role == Role::Regular && self.stick != Stick::MoveEntry {
+            return;
+        }
+        let Some(pool) = backend.signals.pool.upgrade() else {
+            return;
+        };
+        if role != Role::Regular {
+            pool.recover(backend, now);
+        }
+        if self.stick == Stick::MoveEntry {
+            pool.move_entry(self.sticky, backend, now);
+        }
+    }
+
+    #[cold]
+    fn fault(&mut self, what: std::fmt::Arguments, elapsed: Duration, now: Time) {
+        if std::mem::replace(&mut self.settled, true) {
+            return;
+        }
+        self.record_error(elapsed, now);
+        let backend = &*self.backend;
+        backend.failures.fetch_add(1, Relaxed);
+        let in_row = backend
+            .faults_in_row
+            .fetch_add(1, Relaxed)
+            .saturating_add(1);
+        let role = std::mem::replace(&mut self.role, Role::Regular);
+        if let Some(pool) = backend.signals.pool.upgrade() {
+            pool.blame(backend, role, what, in_row, now);
+        }
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        let backend = &*self.backend;
+        let signals = &*backend.signals;
+        if self.tracks == Tracks::InFlight {
+            signals.in_flight.fetch_sub(1, Relaxed);
+        }
+        if self.role == Role::Trial {
+            backend.return_trial();
+        }
+        // With waiters, the slot is freed under the queue's lock, or a newcomer could take it.
+        if let Some(pool) = signals.pool_with_waiters() {
+            return pool.offer(backend, || backend.free_slot());
+        }
+        backend.free_slot();
+        // One may have joined the queue after the check, having seen the slot still taken.
+        if let Some(pool) = signals.pool_with_waiters() {
+            pool.offer(backend, || ());
+        }
+    }
+}
+
+impl std::fmt::Debug for Lease {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Lease({})", self.backend.name())
+    }
+}

@@ -1,0 +1,76 @@
+//! A backend as the configuration and DNS describe it.
+
+use crate::config::{self, Address, Target};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    /// Unique in its pool. State carries over by it.
+    pub name: String,
+    /// The configured entry that it comes from: `big` for `big/10.0.0.1:9000`.
+    pub group: String,
+    /// The host name that it was looked up by, if any.
+    pub host: Option<String>,
+    pub address: Address,
+    /// Dialled if `address` refuses, as `localhost` has both 127.0.0.1 and ::1.
+    pub fallback: Option<Address>,
+    pub weight: u32,
+    pub backup: bool,
+    pub drain: bool,
+}
+
+impl Member {
+    /// The only member of a configured entry.
+    pub fn new(entry: &config::Backend, address: Address) -> Member {
+        Member {
+            name: entry.name.clone(),
+            group: entry.name.clone(),
+            host: match &entry.address {
+                Target::Host { name, .. } => Some(name.clone()),
+                Target::Fixed(_) | Target::Srv(_) => None,
+            },
+            address,
+            fallback: None,
+            weight: entry.weight,
+            backup: entry.backup,
+            drain: entry.drain,
+        }
+    }
+
+    /// One of the DNS records of a configured entry.
+    pub fn record(entry: &config::Backend, address: Address) -> Member {
+        Member {
+            name: format!("{}/{address}", entry.name),
+            ..Member::new(entry, address)
+        }
+    }
+
+    /// The members of a pool that need no lookup.
+    pub fn fixed(settings: &config::Pool) -> Vec<Member> {
+        let member = |entry: &config::Backend| match &entry.address {
+            Target::Fixed(address) => Some(Member::new(entry, address.clone())),
+            Target::Host { .. } | Target::Srv(_) => None,
+        };
+        settings.backends.iter().filter_map(member).collect()
+    }
+
+    /// Whether an operator who says `name` means this member.
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.group == name
+    }
+
+    /// Whether the two are reached in the same way, so that health and connections carry over.
+    pub(super) fn same_endpoint(&self, other: &Member) -> bool {
+        (&self.address, &self.fallback, &self.host)
+            == (&other.address, &other.fallback, &other.host)
+    }
+}
+
+/// A backend's name in a word, the same in every process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(super) struct NameHash(u64);
+
+impl NameHash {
+    pub fn of(name: &str) -> NameHash {
+        NameHash(xxhash_rust::xxh3::xxh3_64(name.as_bytes()))
+    }
+}

@@ -1,0 +1,162 @@
+//! Giving a pool new settings and members. State carries over by name.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::backend::Backend;
+use super::health::State;
+use super::layout::Layout;
+use super::member::{Member, NameHash};
+use super::pool::{Pool, table_rules};
+use crate::config;
+use crate::time::Time;
+
+/// How many keys a preview looks up. The share that it finds is good to about 0.3 points.
+const SAMPLE_KEYS: u64 = 100_000;
+
+/// Settings and members with their ring built, which no pool uses yet.
+#[derive(Clone)]
+pub struct Prepared(Arc<Layout>);
+
+impl Prepared {
+    /// Slow for a large ring. [`Pool::prepare`] can often reuse the pool's own.
+    pub fn new(settings: Arc<config::Pool>, members: Vec<Member>) -> Prepared {
+        Prepared(Arc::new(Layout::new(settings, members, None)))
+    }
+}
+
+/// Who would go to another backend after a commit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Movement {
+    /// From 0 to 1, with every backend taken as healthy. `None` unless both sides have a ring.
+    pub ring_share: Option<f64>,
+    /// Entries of the sticky table. Cookies can't be counted.
+    pub sticky_clients: usize,
+}
+
+impl Pool {
+    pub fn reconcile(&self, settings: Arc<config::Pool>, members: Vec<Member>, now: Time) {
+        self.commit(self.prepare(settings, members), now);
+    }
+
+    /// The slow half of [`Pool::reconcile`]. It changes nothing and holds no lock.
+    pub fn prepare(&self, settings: Arc<config::Pool>, members: Vec<Member>) -> Prepared {
+        let old = self.roster.load().layout.clone();
+        Prepared(Arc::new(Layout::new(settings, members, Some(&old))))
+    }
+
+    /// The quick half of [`Pool::reconcile`].
+    pub fn commit(&self, Prepared(layout): Prepared, now: Time) {
+        let settings = &*layout.settings;
+        let mut control = self.control.lock();
+        let previous = std::mem::replace(&mut control.layout, layout.clone());
+        let same_key = table_rules(&previous.settings).map(|rules| &rules.by)
+            == table_rules(settings).map(|rules| &rules.by);
+        if !same_key {
+            self.sticky.sweep(None, now);
+        }
+        self.signals.configure(settings);
+
+        let old = std::mem::take(&mut control.backends);
+        let known = control.removed.iter().chain(&old);
+        let known: HashMap<NameHash, _> = known.map(|b| (b.name_hash, b)).collect();
+        // A drain of a name covers the records that DNS adds to it later.
+        let mut drained_groups: HashMap<&str, bool> = HashMap::default();
+        for backend in old.iter().filter(|b| b.member.group != b.member.name) {
+            let drained = backend.health.lock().drained_by_hand == Some(true);
+            *drained_groups.entry(&backend.member.group).or_insert(true) &= drained;
+        }
+        let backend_for = |member: &Arc<Member>| match known.get(&NameHash::of(&member.name)) {
+            Some(&known) if known.member.same_endpoint(member) => known.clone(),
+            namesake => {
+                let mut backend = Backend::new(member.clone(), self.signals.clone());
+                if let Some(namesake) = namesake {
+                    backend.succeed(namesake);
+                } else if drained_groups.get(member.group.as_str()) == Some(&true) {
+                    backend.health.get_mut().drained_by_hand = Some(true);
+                }
+                Arc::new(backend)
+            }
+        };
+        let backends: Vec<_> = layout.members.iter().map(backend_for).collect();
+        let is_member = |backend: &Arc<Backend>| {
+            let index = layout.by_name.get(&backend.name_hash);
+            index.is_some_and(|&index| Arc::ptr_eq(&backends[index], backend))
+        };
+
+        let nobody_serves = !backends.iter().any(|b| b.state() == State::Up);
+        let max_active = settings.admission.map(|admission| admission.max_active);
+        let (has_probes, has_passive) = (settings.health.is_some(), settings.passive.failures > 0);
+        for (backend, member) in backends.iter().zip(&layout.members) {
+            backend.limit_by(max_active);
+            control.change(backend, now, |health| {
+                health.awaited |= nobody_serves;
+                Some(health.configure(member.drain, has_probes, has_passive))
+            });
+            let mut health = backend.health.lock();
+            health.awaited &= health.state() == State::Pending;
+        }
+        control.removed.retain(|backend| !is_member(backend));
+        control.backends = backends.clone();
+        self.publish(&mut control, now);
+
+        // Only now: a worker on the old roster must find somebody until it sees the new one.
+        for backend in old.into_iter().filter(|backend| !is_member(backend)) {
+            control.change(&backend, now, |health| {
+                health.listed = false;
+                Some("no longer configured".into())
+            });
+            control.removed.push(backend);
+        }
+    }
+
+    /// What committing `prepared` would move. It changes nothing.
+    pub fn preview(&self, Prepared(new): &Prepared, now: Time) -> Movement {
+        let old = self.roster.load().layout.clone();
+        let ring_share = (old.ring.is_some() && new.ring.is_some()).then(|| {
+            if old.settings.algorithm != new.settings.algorithm
+                && [&old, new]
+                    .iter()
+                    .any(|l| l.settings.hash_key != config::Key::ClientIp)
+                || old.settings.hash_key != new.settings.hash_key
+                || old.settings.hash_key_regex != new.settings.hash_key_regex
+            {
+                return 1.0;
+            }
+            let (before, after) = (owners(&old), owners(new));
+            let moved = (0..SAMPLE_KEYS).filter(|&key| before(key) != after(key));
+            moved.count() as f64 / SAMPLE_KEYS as f64
+        });
+        let mut sticky_clients = 0;
+        if let Some(rules) = table_rules(&old.settings) {
+            let keeps_table = table_rules(&new.settings).is_some_and(|new| new.by == rules.by);
+            let takes_work = |layout: &Layout, name| {
+                let index = layout.by_name.get(&name);
+                index.is_some_and(|&index| !layout.members[index].drain)
+            };
+            self.sticky.for_each(rules.ttl, now, |_, entry| {
+                let stays = keeps_table && takes_work(new, entry.backend);
+                sticky_clients += usize::from(takes_work(&old, entry.backend) && !stays);
+            });
+        }
+        Movement {
+            ring_share,
+            sticky_clients,
+        }
+    }
+}
+
+/// From a key's hash to its owner's name, by the configuration alone.
+fn owners<'a>(layout: &'a Layout) -> impl Fn(u64) -> Option<&'a str> {
+    let undrained = || layout.members.iter().filter(|member| !member.drain);
+    let on_backups = undrained().all(|member| member.backup);
+    let heaviest = undrained().map(|member| member.weight).max();
+    let member = |rank: usize| &*layout.members[layout.ranked[rank] as usize];
+    move |key| {
+        let serves = |member: &&Member| !member.drain && member.backup == on_backups;
+        let weight = |rank| Some(member(rank)).filter(serves).map(|m| m.weight);
+        let rank = layout.ring.as_ref()?.nearest(key, heaviest?, weight)?;
+        Some(member(rank).name.as_str())
+    }
+}

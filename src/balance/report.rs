@@ -1,0 +1,97 @@
+//! A pool as plain data, for the status page and the metrics.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::backend::{Backend, BackendId};
+use super::health::State;
+use super::member::Member;
+use super::pool::Pool;
+use crate::time::Time;
+
+#[derive(Clone, Debug)]
+pub struct PoolReport {
+    /// The members in order, then removed backends that are still at work. Names are unique.
+    pub backends: Vec<BackendReport>,
+    pub queue_length: usize,
+    /// How long the oldest waiter has waited; zero if there is none.
+    pub queue_oldest: Duration,
+    pub sticky_entries: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct BackendReport {
+    pub id: BackendId,
+    /// Its name, address, weight and flags.
+    pub member: Arc<Member>,
+    pub state: State,
+    pub cause: String,
+    pub since: Time,
+    /// Whether slow start still holds it under its weight.
+    pub warming: bool,
+    pub active: u32,
+    pub limit: Option<u32>,
+    pub selected: u64,
+    pub failures: u64,
+    /// The peak-EWMA estimate.
+    pub latency: Option<Duration>,
+}
+
+impl BackendReport {
+    fn new(backend: &Backend, member: &Arc<Member>) -> BackendReport {
+        let health = backend.health.lock();
+        BackendReport {
+            id: backend.id(),
+            member: member.clone(),
+            state: health.state(),
+            cause: health.cause.to_string(),
+            since: health.since,
+            warming: health.warming,
+            active: backend.active(),
+            limit: backend.limit(),
+            selected: backend.selected(),
+            failures: backend.failures.load(Relaxed),
+            latency: backend.latency.duration(),
+        }
+    }
+}
+
+impl Pool {
+    pub fn report(&self, now: Time) -> PoolReport {
+        let (roster, removed) = {
+            let control = self.control.lock();
+            (self.roster.load_full(), control.removed.clone())
+        };
+        let members = roster.seats.iter().zip(&roster.layout.members);
+        let mut backends: Vec<_> = members
+            .map(|(seat, member)| BackendReport::new(&seat.backend, member))
+            .collect();
+        // Work that is left at a backend's former address counts under its name.
+        let mut rows = HashMap::default();
+        for backend in removed.iter().filter(|backend| backend.active() > 0) {
+            let name = backend.name_hash;
+            match roster.layout.by_name.get(&name).or(rows.get(&name)) {
+                Some(&row) => backends[row].active += backend.active(),
+                None => {
+                    rows.insert(name, backends.len());
+                    backends.push(BackendReport::new(backend, &backend.member));
+                }
+            }
+        }
+        let admission = self.admission.lock();
+        PoolReport {
+            backends,
+            queue_length: admission.queue.len(),
+            queue_oldest: now.since(admission.queue.oldest_arrival().unwrap_or(now)),
+            sticky_entries: self.sticky.len(),
+        }
+    }
+
+    /// Whether any backend is up.
+    pub fn is_serving(&self) -> bool {
+        self.control.lock().up > 0
+    }
+}

@@ -1,0 +1,158 @@
+//! What a caller tells the pool about one piece of work.
+
+use std::net::IpAddr;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::backend::BackendId;
+use super::cookie::Token;
+use super::lease::Lease;
+use crate::config::{self, Algorithm, Key, Priority, StickyBy};
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub client: IpAddr,
+    /// The value of the pool's `hash_key`, before any regex. Not read if that is `client_ip`.
+    pub hash_key: Option<&'a [u8]>,
+    /// The value of the pool's sticky key, or of its sticky cookie. Not read for `client_ip`.
+    pub sticky_key: Option<&'a [u8]>,
+    pub priority: Priority,
+    pub deadline: Time,
+    pub tried: &'a Tried,
+}
+
+impl Request<'_> {
+    /// A first attempt, with no keys and no deadline.
+    pub fn new(client: IpAddr) -> Request<'static> {
+        static NOTHING: Tried = Tried::new();
+        Request {
+            client,
+            hash_key: None,
+            sticky_key: None,
+            priority: Priority::Normal,
+            deadline: Time::NEVER,
+            tried: &NOTHING,
+        }
+    }
+
+    /// What goes on the ring. `None` if the pool has no ring, or the request lacks the key.
+    #[inline]
+    pub(super) fn ring_key<'k>(&'k self, settings: &config::Pool) -> Option<KeyValue<'k>> {
+        let key = match settings.algorithm {
+            Algorithm::IpHash => &Key::ClientIp,
+            Algorithm::ConsistentHash => &settings.hash_key,
+            _ => return None,
+        };
+        match (self.value(key, self.hash_key)?, &settings.hash_key_regex) {
+            (KeyValue::Text(text), Some(pattern)) => {
+                let group = pattern.0.captures(text).and_then(|groups| groups.get(1));
+                Some(KeyValue::Text(group.map_or(text, |group| group.as_bytes())))
+            }
+            (value, _) => Some(value),
+        }
+    }
+
+    fn value<'k>(&self, key: &Key, text: Option<&'k [u8]>) -> Option<KeyValue<'k>> {
+        match key {
+            Key::ClientIp => Some(KeyValue::Address(self.client)),
+            _ => text.filter(|text| !text.is_empty()).map(KeyValue::Text),
+        }
+    }
+
+    #[inline]
+    pub(super) fn keys(&self, settings: &config::Pool) -> Keys {
+        let sticky = settings.sticky.as_ref().map(|sticky| &sticky.by);
+        Keys {
+            ring: self.ring_key(settings).map(KeyValue::hash),
+            sticky: match sticky {
+                None => None,
+                Some(StickyBy::Table(key)) => {
+                    let value = self.value(key, self.sticky_key);
+                    value.map(|value| StickyKey::Table(value.hash()))
+                }
+                Some(StickyBy::Cookie { .. }) => {
+                    Some(StickyKey::Cookie(self.sticky_key.and_then(Token::parse)))
+                }
+            },
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum KeyValue<'a> {
+    Address(IpAddr),
+    Text(&'a [u8]),
+}
+
+impl KeyValue<'_> {
+    /// An IPv6 client is its /64, within which hosts change address at will.
+    pub fn hash(self) -> u64 {
+        match self {
+            KeyValue::Text(text) => xxh3_64(text),
+            KeyValue::Address(address) => match address.to_canonical() {
+                IpAddr::V4(address) => xxh3_64(&address.octets()),
+                IpAddr::V6(address) => xxh3_64(&address.octets()[..8]),
+            },
+        }
+    }
+}
+
+/// A request's keys, hashed, so that they can wait in the queue.
+#[derive(Clone, Copy)]
+pub(super) struct Keys {
+    pub ring: Option<u64>,
+    pub sticky: Option<StickyKey>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum StickyKey {
+    Table(u64),
+    Cookie(Option<Token>),
+}
+
+/// The failed attempts of one request.
+#[derive(Clone, Debug, Default)]
+pub struct Tried(Vec<Attempt>);
+
+#[derive(Clone, Copy, Debug)]
+struct Attempt {
+    backend: BackendId,
+    sent: bool,
+}
+
+impl Tried {
+    pub const fn new() -> Tried {
+        Tried(Vec::new())
+    }
+
+    /// Notes a failed attempt. `sent` is about this attempt alone: false if no connection was made.
+    pub fn add(&mut self, lease: &Lease, sent: bool) {
+        let backend = lease.backend().id();
+        self.0.push(Attempt { backend, sent });
+    }
+
+    /// A lease on such a backend means that there was no other: [back off](super::backoff) first.
+    #[inline]
+    pub fn contains(&self, backend: BackendId) -> bool {
+        self.0.iter().any(|attempt| attempt.backend == backend)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn refused_by(&self, backend: BackendId) -> bool {
+        let mut attempts = self.0.iter();
+        attempts.any(|attempt| attempt.backend == backend && !attempt.sent)
+    }
+
+    pub(super) fn last_refused(&self) -> bool {
+        self.0.last().is_some_and(|attempt| !attempt.sent)
+    }
+}

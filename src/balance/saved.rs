@@ -1,0 +1,117 @@
+//! What a pool hands to the binary that replaces this one: verdicts, drains and the sticky table.
+//!
+//! Times are ages, since the two processes need not share a clock. A later release may add fields
+//! that have a default; any other change takes a new [`VERSION`].
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::health::{Breaker, Probed};
+use super::member::NameHash;
+use super::pool::{Pool, table_rules};
+use super::sticky::Entry;
+use crate::time::Time;
+
+const VERSION: u32 = 1;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Saved {
+    version: u32,
+    backends: Vec<SavedBackend>,
+    /// A key's hash, its backend, and the milliseconds since its last use.
+    sticky: Vec<(u64, NameHash, u64)>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct SavedBackend {
+    name: String,
+    address: String,
+    probed: Probed,
+    /// What is left of an ejection.
+    ejected_for: Option<Duration>,
+    ejections: u8,
+    drained_by_file: bool,
+    drained_by_hand: Option<bool>,
+    cause: String,
+    age: Duration,
+}
+
+impl Pool {
+    pub fn save(&self, now: Time) -> Saved {
+        let mut saved = Saved {
+            version: VERSION,
+            ..Saved::default()
+        };
+        for backend in self.backends() {
+            let health = backend.health.lock();
+            let is_out = health.breaker != Breaker::Closed;
+            saved.backends.push(SavedBackend {
+                name: backend.name().into(),
+                address: backend.address().to_string(),
+                probed: health.probed,
+                ejected_for: is_out.then(|| health.ejected_until.since(now)),
+                ejections: health.ejections,
+                drained_by_file: health.drained_by_file,
+                drained_by_hand: health.drained_by_hand,
+                cause: health.cause.to_string(),
+                age: now.since(health.since),
+            });
+        }
+        if let Some(rules) = table_rules(&self.settings()) {
+            self.sticky.for_each(rules.ttl, now, |key, entry| {
+                let age = now.since(entry.used).as_millis() as u64;
+                saved.sticky.push((key, entry.backend, age));
+            });
+        }
+        saved
+    }
+
+    /// Applies what still fits the pool's members and settings. Call it before traffic starts.
+    pub fn restore(&self, saved: Saved, now: Time) {
+        let settings = self.settings();
+        if saved.version != VERSION {
+            let (pool, version) = (&settings.name, saved.version);
+            return tracing::warn!(%pool, version, "saved state is of another version: ignored");
+        }
+        let mut control = self.control.lock();
+        for old in saved.backends {
+            let Some(&index) = control.layout.by_name.get(&NameHash::of(&old.name)) else {
+                continue;
+            };
+            let backend = control.backends[index].clone();
+            let same_address = backend.address().to_string() == old.address;
+            control.change(&backend, now, |health| {
+                if health.drained_by_file == old.drained_by_file {
+                    health.drained_by_hand = old.drained_by_hand;
+                }
+                if same_address && settings.health.is_some() {
+                    health.probed = old.probed;
+                }
+                let ejection = old.ejected_for.filter(|_| settings.passive.failures > 0);
+                if same_address && let Some(left) = ejection {
+                    health.breaker = Breaker::Open;
+                    (health.ejected_until, health.ejections) = (now + left, old.ejections);
+                }
+                Some(old.cause.into())
+            });
+            let mut health = backend.health.lock();
+            (health.since, health.warming) = (ago(old.age, now), false);
+        }
+        self.publish(&mut control, now);
+        drop(control);
+        if let Some(rules) = table_rules(&settings) {
+            for (key, backend, age) in saved.sticky {
+                let used = ago(Duration::from_millis(age), now);
+                self.sticky.lock(key).set(Entry { backend, used }, rules);
+            }
+        }
+    }
+}
+
+/// No earlier than the clock's start.
+fn ago(age: Duration, now: Time) -> Time {
+    Time::ZERO + now.since(Time::ZERO + age)
+}

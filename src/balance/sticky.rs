@@ -1,0 +1,157 @@
+//! The connection table: from a key's hash to a backend's name, shared by the workers.
+//!
+//! It is split into shards, each in order of last use. Two keys with one hash share a backend,
+//! which harms neither.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+use foldhash::fast::RandomState;
+use parking_lot::{Mutex, MutexGuard};
+use schnellru::{LruMap, UnlimitedCompact};
+
+use super::member::NameHash;
+use crate::config::Sticky;
+use crate::time::Time;
+
+const SHARDS: usize = 32;
+/// In a shard of this size, its oldest entry is as good as the table's oldest.
+const REPRESENTATIVE: usize = 256;
+/// The most that one sweep removes from a shard, so that no worker waits long for it.
+const SWEEP: usize = 1024;
+
+type Shard = LruMap<u64, Entry, UnlimitedCompact, RandomState>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub backend: NameHash,
+    pub used: Time,
+}
+
+impl Entry {
+    fn is_live(&self, ttl: Option<Duration>, now: Time) -> bool {
+        now < self.used.deadline(ttl)
+    }
+}
+
+pub(super) struct Table {
+    shards: Box<[CachePadded<Mutex<Shard>>]>,
+    len: CachePadded<AtomicUsize>,
+}
+
+impl Default for Table {
+    fn default() -> Table {
+        let shard = |_| Mutex::new(empty_shard()).into();
+        Table {
+            shards: (0..SHARDS).map(shard).collect(),
+            len: CachePadded::default(),
+        }
+    }
+}
+
+fn empty_shard() -> Shard {
+    Shard::with_hasher(UnlimitedCompact, RandomState::default())
+}
+
+impl Table {
+    pub fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    /// Holds the key's shard, so that a client's first requests agree on a backend.
+    pub fn lock(&self, key: u64) -> Slot<'_> {
+        Slot {
+            table: self,
+            shard: self.shards[key as usize % SHARDS].lock(),
+            key,
+        }
+    }
+
+    /// Drops expired entries, and those past `max_entries`. Without `rules`, drops everything.
+    pub fn sweep(&self, rules: Option<&Sticky>, now: Time) {
+        if self.len() == 0 {
+            return;
+        }
+        let (ttl, max_entries) = rules.map_or((None, 0), |rules| (rules.ttl, rules.max_entries));
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            let before = shard.len();
+            if rules.is_none() {
+                *shard = empty_shard();
+            }
+            let is_stale = |(_, entry): (&u64, &Entry)| !entry.is_live(ttl, now);
+            while before - shard.len() < SWEEP && shard.peek_oldest().is_some_and(is_stale) {
+                shard.pop_oldest();
+            }
+            self.len.fetch_sub(before - shard.len(), Relaxed);
+        }
+        for _ in 0..self.len().saturating_sub(max_entries).min(SWEEP * SHARDS) {
+            self.evict_oldest();
+        }
+    }
+
+    /// Visits the live entries, each shard's oldest first.
+    pub fn for_each(&self, ttl: Option<Duration>, now: Time, mut visit: impl FnMut(u64, Entry)) {
+        for shard in &self.shards {
+            let copy: Vec<_> = shard.lock().iter().map(|(&key, &e)| (key, e)).collect();
+            let live = copy.into_iter().filter(|(_, e)| e.is_live(ttl, now));
+            live.rev().for_each(|(key, entry)| visit(key, entry));
+        }
+    }
+
+    fn evict_oldest(&self) {
+        let oldest = self.shards.iter().filter_map(|shard| {
+            let used = shard.lock().peek_oldest()?.1.used;
+            Some((used, shard))
+        });
+        if let Some((_, shard)) = oldest.min_by_key(|&(used, _)| used) {
+            self.evict_from(&mut shard.lock());
+        }
+    }
+
+    fn evict_from(&self, shard: &mut Shard) {
+        if shard.pop_oldest().is_some() {
+            self.len.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+/// One key's place in the table.
+pub(super) struct Slot<'a> {
+    table: &'a Table,
+    shard: MutexGuard<'a, Shard>,
+    key: u64,
+}
+
+impl Slot<'_> {
+    /// The key's backend, without counting as a use.
+    pub fn peek(&self, rules: &Sticky, now: Time) -> Option<NameHash> {
+        let entry = self.shard.peek(&self.key)?;
+        entry.is_live(rules.ttl, now).then_some(entry.backend)
+    }
+
+    /// The key's backend. The entry's time starts again.
+    pub fn touch(&mut self, rules: &Sticky, now: Time) -> Option<NameHash> {
+        let entry = self.shard.get(&self.key)?;
+        entry.is_live(rules.ttl, now).then(|| {
+            entry.used = now;
+            entry.backend
+        })
+    }
+
+    pub fn set(mut self, entry: Entry, rules: &Sticky) {
+        let before = self.shard.len();
+        self.shard.insert(self.key, entry);
+        if self.shard.len() == before || self.table.len.fetch_add(1, Relaxed) < rules.max_entries {
+            return;
+        }
+        if before >= REPRESENTATIVE {
+            self.table.evict_from(&mut self.shard);
+        } else {
+            drop(self.shard);
+            self.table.evict_oldest();
+        }
+    }
+}
