@@ -4,14 +4,19 @@
 //! mean the same, wherever in the file they stand.
 
 mod diagnostic;
+mod keys;
 pub mod reader;
+mod schema;
 mod sections;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
 pub use diagnostic::{Diagnostic, Diagnostics, Place, Severity};
 use reader::Document;
+pub use schema::schema;
 pub use sections::read_pool;
 pub use settings::*;
 
@@ -25,15 +30,16 @@ pub struct Loaded {
 ///
 /// The error holds everything that is wrong with it, and the warnings too.
 pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
-    read(&Document::open(path)?)
+    read(Document::open(path)?)
 }
 
 /// As [`load`], for a file whose text is at hand.
 pub fn parse(text: &str, path: &Path) -> Result<Loaded, Diagnostics> {
-    read(&Document::new(text, path))
+    read(Document::new(text, path))
 }
 
-fn read(document: &Document) -> Result<Loaded, Diagnostics> {
+fn read(document: Document) -> Result<Loaded, Diagnostics> {
+    let document = document.with_homes(keys::home);
     let (config, warnings) = document.read(sections::read_config)?;
     Ok(Loaded { config, warnings })
 }

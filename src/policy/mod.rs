@@ -16,6 +16,8 @@ pub mod retry;
 mod rewrite;
 mod router;
 mod split;
+#[cfg(test)]
+mod tests;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -30,7 +32,7 @@ pub use forwarded::{CLIENT_SUBJECT, Client};
 pub use reply::{Reply, status};
 pub use router::Mismatch;
 
-use crate::config::{Action, Frontend, HeaderRules, PoolId, Priority, Route};
+use crate::config::{Action, Frontend, HeaderRules, Key, PoolId, Priority, Route};
 use crate::failure::{Failure, Reason};
 use crate::message::{Body, Request, Response};
 use crate::time::Time;
@@ -155,7 +157,7 @@ impl Policy {
         let host = server_name.map(|name| extract::fold_host(name.as_bytes()));
         let index = self.router.route_stream(host.as_deref());
         let route = self.settings.routes.get(index);
-        let key = |key: &_| host.clone().filter(|_| *key == crate::config::Key::Host);
+        let key = |key: &_| host.clone().filter(|_| *key == Key::Host);
         let forward = (self
             .limiter
             .admit(route, key, client_ip.to_canonical(), now))

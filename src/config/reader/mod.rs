@@ -32,6 +32,7 @@ pub struct Document {
     source: Arc<Source>,
     folder: PathBuf,
     env: fn(&str) -> Option<String>,
+    home: fn(&str) -> Option<String>,
     found: RefCell<Diagnostics>,
 }
 
@@ -63,6 +64,7 @@ impl Document {
             }),
             folder: path.parent().unwrap_or(path).into(),
             env: |name| std::env::var(name).ok(),
+            home: |_| None,
             found: RefCell::default(),
         }
     }
@@ -70,6 +72,11 @@ impl Document {
     /// Reads `${NAME}` from `env`, in place of the process's environment.
     pub fn with_env(self, env: fn(&str) -> Option<String>) -> Document {
         Document { env, ..self }
+    }
+
+    /// `home` says where a key belongs that is unknown in the table where it stands.
+    pub fn with_homes(self, home: fn(&str) -> Option<String>) -> Document {
+        Document { home, ..self }
     }
 
     /// What `read` makes of the top-level table and the warnings, or else all that was found.

@@ -145,7 +145,12 @@ impl Drop for Table<'_> {
             known.sort_unstable();
             known.dedup();
             let error = (value.key_place()).error(format!("unknown key `{}`", value.key()));
-            self.report(error.help(suggest(value.key(), known)));
+            let is_misspelt = suggest::nearest(value.key(), &known).is_some();
+            let home = (!is_misspelt).then(|| (self.document.home)(value.key()));
+            let help = home
+                .flatten()
+                .unwrap_or_else(|| suggest(value.key(), known));
+            self.report(error.help(help));
         }
         for (key, example) in self.missing.borrow().iter() {
             if !self.has_misspelt(&[key]) {

@@ -47,10 +47,6 @@ pub fn read_all(all: Value, protocol: Protocol, pools: &mut Pools) -> Vec<Route>
         let name = stated.and_then(common::name);
         let name = name.unwrap_or_else(|| position.to_string());
         let at = stated.unwrap_or(section);
-        if name == Route::DEFAULT {
-            let help = "logs and metrics use it for work that matches no route";
-            at.fail_with::<()>(format!("the name `{name}` is taken"), help);
-        }
         if let Some(first) = names.insert(name.clone(), at) {
             let error = at.place().error(format!("two routes are named `{name}`"));
             at.report(error.related(&first.place(), "the other one"));

@@ -1,0 +1,169 @@
+use super::*;
+use crate::config::{Pool, Retry, Share};
+
+#[test]
+fn a_rate_limit_allows_its_burst_and_then_its_rate() {
+    let routes = ["pool = 'a', rate_limit = { rate = '6/m', burst = 2 }"];
+    let first = policy("", &routes);
+    let ask = |policy, ip, millis| decide_at(policy, request("GET /"), &client(ip), millis);
+    assert_eq!(ask(&first, "2001:db8::1", 0).outcome(), "a");
+    assert_eq!(ask(&first, "2001:db8::2", 0).outcome(), "a");
+    let refused = ask(&first, "2001:db8::3", 2500);
+    assert_eq!(refused.outcome(), "rate_limited");
+    assert_eq!(refused.replied("retry-after"), ["8"]);
+    assert_eq!(ask(&first, "2001:db8:0:1::1", 2500).outcome(), "a");
+
+    let reloaded = Policy::new(settings("max_body = 1", &routes), Some(&first));
+    assert_eq!(
+        ask(&reloaded, "2001:db8::1", 9999).outcome(),
+        "rate_limited"
+    );
+    assert_eq!(ask(&reloaded, "2001:db8::1", 10_000).outcome(), "a");
+    assert_eq!(
+        ask(&reloaded, "2001:db8::1", 10_000).outcome(),
+        "rate_limited"
+    );
+
+    let raised = settings("", &["pool = 'a', rate_limit.rate = '100/s'"]);
+    let raised = Policy::new(raised, Some(&reloaded));
+    assert_eq!(ask(&raised, "2001:db8::1", 10_000).outcome(), "a");
+}
+
+#[test]
+fn leaving_out_the_key_does_not_lift_a_rate_limit() {
+    let policy = policy(
+        "",
+        &["pool = 'a', rate_limit = { rate = '1/h', key = 'header:k' }"],
+    );
+    let heads = [
+        "GET /\nK: 1",
+        "GET /\nK: 2",
+        "GET /",
+        "GET /\nK: 1",
+        "GET /\nK: ",
+    ];
+    let allowed = heads.map(|head| decide(&policy, head).outcome() == "a");
+    assert_eq!(allowed, [true, true, true, false, false]);
+}
+
+#[test]
+fn a_split_is_exact_and_evenly_spread() {
+    for weights in [
+        vec![95, 5],
+        vec![5, 95],
+        vec![1, 0, 1],
+        vec![7, 3, 90],
+        vec![0, 4],
+    ] {
+        let share = |(pool, &weight)| Share {
+            pool: PoolId(pool),
+            weight,
+        };
+        let shares: Vec<_> = weights.iter().enumerate().map(share).collect();
+        let total: u32 = weights.iter().sum();
+        let mut counts = vec![0; weights.len()];
+        for turn in 1..=total {
+            counts[split::pick(&shares, turn.into()).unwrap().0] += 1;
+            for (count, weight) in counts.iter().zip(&weights) {
+                assert!(u32::abs_diff(count * total, weight * turn) <= 2 * total);
+            }
+        }
+        assert_eq!(counts, weights);
+    }
+}
+
+#[test]
+fn a_split_carries_on_through_a_reload() {
+    let routes = ["split = { a = 1, b = 1 }"];
+    let first = policy("", &routes);
+    assert_eq!(decide(&first, "GET /").outcome(), "a");
+    let reloaded = Policy::new(settings("", &routes), Some(&first));
+    assert_eq!(decide(&reloaded, "GET /").outcome(), "b");
+}
+
+#[test]
+fn a_routes_body_limit_wins() {
+    let routes = [
+        "path = '/more', pool = 'a', max_body = 20",
+        "path = '/any', pool = 'a', max_body = 'off'",
+    ];
+    let policy = policy("pool = 'a'\nmax_body = 10", &routes);
+    let cases = [
+        ("/", 10, "a"),
+        ("/", 11, "body_too_large"),
+        ("/more", 20, "a"),
+        ("/any", 99, "a"),
+    ];
+    for (path, length, outcome) in cases {
+        let mut request = request(&format!("PUT {path}"));
+        request.body = Body::Sized(length);
+        assert_eq!(
+            decide_at(&policy, request, &client("::1"), 0).outcome(),
+            outcome
+        );
+    }
+}
+
+#[test]
+fn grpc_has_the_sooner_deadline_and_passes_on_what_is_left() {
+    let policy = policy(
+        "",
+        &["pool = 'a', timeouts = { total = '200s', response = '1s' }"],
+    );
+    let call = |timeout| {
+        let head = format!("POST /\nContent-Type: application/grpc\ngrpc-timeout: {timeout}");
+        decide(&policy, &head)
+    };
+    for (asked, deadline, left) in [
+        ("80m", 80, "50000000n"),
+        ("1H", 200_000, "199970m"),
+        ("x", 200_000, "199970m"),
+    ] {
+        let mut decided = call(asked);
+        let forward = decided.forward();
+        assert_eq!(forward.deadline, at(deadline));
+        forward.update_grpc_timeout(&mut decided.request, at(30));
+        assert_eq!(decided.sent("grpc-timeout"), [left]);
+    }
+    let pool = Pool::new("a", []);
+    assert_eq!(call("1S").forward().response_timeout(&pool), None);
+    let plain = decide(&policy, "GET /\ngrpc-timeout: 1n").forward();
+    assert_eq!(plain.response_timeout(&pool), Some(Duration::from_secs(1)));
+    assert_eq!(plain.deadline, at(200_000));
+}
+
+#[test]
+fn only_what_is_safe_is_sent_again() {
+    use Reason::*;
+    let usual = Retry::default();
+    let eager = Retry {
+        on_reasons: vec![ResponseTimeout],
+        on_statuses: vec![StatusCode::BAD_GATEWAY],
+        idempotency_key: true,
+        ..Retry::default()
+    };
+    let keyed = "POST /\nIdempotency-Key: 1";
+    let cases = [
+        (&usual, "POST /", ConnectFailed, false, true),
+        (&usual, "POST /", BackendClosed, true, false),
+        (&usual, "PUT /", BackendClosed, true, true),
+        (&usual, "GET /", ResponseTimeout, true, false),
+        (&usual, "GET /", ClientGone, false, false),
+        (&usual, keyed, BackendClosed, true, false),
+        (&eager, keyed, BackendClosed, true, true),
+        (&eager, "GET /", ResponseTimeout, true, true),
+        (&eager, "PATCH /", ResponseTimeout, true, false),
+    ];
+    for (settings, head, reason, sent, expected) in cases {
+        let failure = Failure {
+            sent,
+            ..Failure::new(reason, "")
+        };
+        let allowed = retry::after_failure(settings, &request(head), &failure);
+        assert_eq!(allowed, expected, "{head} after {reason}");
+    }
+    let after_502 =
+        |retry, head| retry::after_status(retry, &request(head), StatusCode::BAD_GATEWAY);
+    assert!(after_502(&eager, "GET /"));
+    assert!(!after_502(&eager, "POST /") && !after_502(&usual, "GET /"));
+}
