@@ -140,6 +140,11 @@ impl Diagnostics {
         self.0.is_empty()
     }
 
+    /// Whether a report would leave out any further one.
+    pub(super) fn is_full(&self) -> bool {
+        self.0.len() >= MOST_SHOWN
+    }
+
     pub fn count(&self, severity: Severity) -> usize {
         self.iter().filter(|one| one.severity == severity).count()
     }

@@ -1,8 +1,6 @@
 //! "Did you mean".
 
 const MOST_LISTED: usize = 24;
-/// Bounds the work on a file with thousands of names and thousands of mistakes.
-const MOST_COMPARED: usize = 500;
 
 /// Other proxies' words for ours, which no measure of spelling would find.
 const SYNONYMS: &[(&str, &str)] = &[
@@ -36,7 +34,7 @@ const SYNONYMS: &[(&str, &str)] = &[
 
 /// The help for a `word` that is none of `known`.
 pub fn suggest<'k>(word: &str, known: impl IntoIterator<Item = &'k str>) -> String {
-    let known: Vec<_> = known.into_iter().take(MOST_COMPARED).collect();
+    let known: Vec<_> = known.into_iter().collect();
     match nearest(word, &known) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => list(&known),

@@ -59,6 +59,15 @@ impl<'a> Value<'a> {
         None
     }
 
+    /// As [`suggest`], among names that the file defines. With thousands of names and thousands of
+    /// mistakes that would take minutes, so it stops looking once a report is full.
+    pub fn suggest_name<'k>(self, name: &str, known: impl Iterator<Item = &'k str>) -> String {
+        match self.document.found.borrow().is_full() {
+            true => "check its spelling".into(),
+            false => suggest(name, known),
+        }
+    }
+
     /// Reports that the value is of another type than `expected`, such as "a number".
     pub fn mismatch<T>(self, expected: &str) -> Option<T> {
         let found = match self.node.get_ref() {

@@ -37,9 +37,9 @@ pub(super) fn read_config(root: Table) -> Config {
     let (mut pools, mut addresses) = (Pools::new(&pool_sections), Addresses::default());
     let read_frontend = |value| frontend::read(value, &mut pools, &mut addresses).map(Arc::new);
     let frontends = frontends.into_iter().filter_map(read_frontend).collect();
-    let pools = pools
-        .with_users()
-        .filter_map(|(value, users)| pool::read(value.key(), value, Some(users)).map(Arc::new));
+    let pools = pools.with_users().filter_map(|(value, users)| {
+        pool::read(value.key(), value, Some(users), &[]).map(Arc::new)
+    });
 
     let mut config = Config {
         frontends,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::references::Users;
 use super::{backends, common, health};
-use crate::config::reader::{Table, Value, suggest};
+use crate::config::reader::{Table, Value};
 use crate::config::{
     Admission, Algorithm, Backend, BackendProtocol, MaxActive, Pattern, Pool, PoolTimeouts, Retry,
     Secret, Sticky, StickyBy, Target,
@@ -20,11 +20,13 @@ const MOST_RETRIES: u32 = 100;
 pub const WITHOUT_HTTP: &str = "in a pool that no HTTP frontend uses";
 
 /// A pool that stands alone, to be tried under several algorithms: the keys of each are allowed.
-pub fn read_pool(name: &str, value: Value) -> Option<Pool> {
-    read(name, value, None)
+///
+/// Unless `implied` is empty, they are its backends if it lists none.
+pub fn read_pool(name: &str, value: Value, implied: &[Backend]) -> Option<Pool> {
+    read(name, value, None, implied)
 }
 
-pub fn read(name: &str, value: Value, users: Option<Users>) -> Option<Pool> {
+pub fn read(name: &str, value: Value, users: Option<Users>, implied: &[Backend]) -> Option<Pool> {
     let (table, mut pool) = (value.table()?, Pool::new(name, []));
     let algorithm = table.get("algorithm").map(Value::keyword);
     pool.algorithm = algorithm.flatten().unwrap_or_default();
@@ -44,8 +46,14 @@ pub fn read(name: &str, value: Value, users: Option<Users>) -> Option<Pool> {
         );
     }
 
-    let backends = table.require("backends", "[\"10.0.0.1:9000\"]");
-    let backends = backends.and_then(|all| backends::read_all(all, users.udp));
+    let listed = match implied {
+        [] => table.require("backends", "[\"10.0.0.1:9000\"]"),
+        _ => table.get("backends"),
+    };
+    let backends = match listed {
+        Some(all) => backends::read_all(all, users.udp),
+        None => (!implied.is_empty()).then(|| implied.to_vec()),
+    };
     let names_known = backends.is_some();
     pool.backends = backends.unwrap_or_default();
     pool.tls = table
@@ -135,7 +143,7 @@ fn pins(value: Value, backends: Option<&Vec<Backend>>) -> Option<BTreeMap<String
         let name = entry.string()?;
         if backends.is_some() && !known.contains(name.as_str()) {
             let message = format!("the pool has no backend named `{name}`");
-            return entry.fail_with(message, suggest(&name, names()));
+            return entry.fail_with(message, entry.suggest_name(&name, names()));
         }
         Some((entry.key().to_owned(), name))
     });

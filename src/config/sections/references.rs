@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use crate::config::reader::{Value, suggest};
+use crate::config::reader::Value;
 use crate::config::{Listen, Place, PoolId, Protocol};
 
 /// The protocols of the frontends that use a pool.
@@ -57,7 +57,7 @@ impl<'a> Pools<'a> {
             self.dangling = true;
             let help = match self.sections {
                 [] => format!("add a `[pools.{name}]` table with its `backends`"),
-                sections => suggest(name, sections.iter().map(|section| section.key())),
+                sections => value.suggest_name(name, sections.iter().map(|section| section.key())),
             };
             let error = place(value).error(format!("pool `{name}` is not defined"));
             value.report(error.help(help));

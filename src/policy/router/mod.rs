@@ -1,11 +1,12 @@
 //! The first route in file order that matches, at a cost that does not grow with their number.
 //!
-//! Hosts and paths are each looked up in an index, which gives sorted lists of routes. Leaping
-//! from one side's next route to the other's finds those that both accept, in order. Only these
-//! have their other conditions tested.
+//! The host, the path and much-used fields are each looked up in an index, which gives sorted
+//! lists of routes. Leaping from one index's next route to another's finds those that all accept,
+//! in order. Only these have their other conditions tested.
 
 mod candidates;
 mod expressions;
+mod fields;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -18,6 +19,7 @@ use crate::failure::{Failure, Reason};
 use crate::message::Request;
 use candidates::{Candidates, List};
 use expressions::Expressions;
+use fields::FieldValues;
 
 /// The first of a route's conditions that does not hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,6 +58,7 @@ pub(super) struct Router {
     prefixes: Index,
     longest_prefix: usize,
     expressions: Expressions,
+    fields: FieldValues,
 }
 
 impl Router {
@@ -63,6 +66,7 @@ impl Router {
         let mut router = Router {
             count: routes.len(),
             expressions: Expressions::new(routes, previous.map(|old| &old.expressions)),
+            fields: FieldValues::new(routes),
             ..Router::default()
         };
         for (number, route) in (0..).zip(routes) {
@@ -154,12 +158,14 @@ impl Router {
 
     fn first(&self, routes: &[Route], request: &Request, hosts: &Candidates, path: &[u8]) -> usize {
         let paths = self.by_path(path);
+        let fields = self.fields.suggest(request);
         let mut from = 0;
         while let Some(by_host) = hosts.next_from(from)
             && let Some(by_path) = paths.next_from(by_host)
+            && let Some(next) = (fields.as_ref()).map_or(Some(by_path), |f| f.next_from(by_path))
         {
-            from = by_path;
-            if by_host == by_path {
+            from = next;
+            if by_host == next {
                 let conditions = &routes[from as usize].conditions;
                 if unmet(conditions, request).is_none() && self.expressions.allow(from, path) {
                     return from as usize;
@@ -207,7 +213,7 @@ impl Router {
 /// How to make a [`Mismatch`] from a name, which spares serving the allocation.
 type Unmet<'c> = (fn(String) -> Mismatch, &'c str);
 
-/// The first condition that fails, of those that no index covers.
+/// The first condition that fails, of those on neither host nor path.
 fn unmet<'c>(conditions: &'c Conditions, request: &Request) -> Option<Unmet<'c>> {
     if !conditions.methods.is_empty() && !conditions.methods.contains(&request.method) {
         return Some((|_| Mismatch::Method, ""));

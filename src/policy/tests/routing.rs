@@ -191,6 +191,26 @@ fn any_path() -> impl Strategy<Value = String> {
         .prop_map(|all| format!("/{}", all.concat()))
 }
 
+#[test]
+fn routes_by_field_value_keep_their_order() {
+    let mut routes = Vec::new();
+    for n in 0..10 {
+        routes.push(format!("pool = 'a', headers = {{ v = '1', t = '{n}' }}"));
+        routes.push(format!("pool = 'a', query.t = '{n}'"));
+        routes.push(format!("pool = 'a', path = '/{n}'"));
+    }
+    let policy = policy("", &Vec::from_iter(routes.iter().map(String::as_str)));
+    let cases = [
+        ("GET /9?t=9\nV: 1\nT: 8\nT: 3\nT: 8", 9),
+        ("GET /9?t=8&t=%32\nV: 1\nT: 3", 7),
+        ("GET /1?t=2\nV: 1\nT: 3", 5),
+        ("GET /?t=x\nT: 3", 30),
+    ];
+    for (head, route) in cases {
+        assert_eq!(decide(&policy, head).decision.route, route, "{head}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
