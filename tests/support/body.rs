@@ -62,7 +62,8 @@ impl Feed {
     /// Breaks the body off: hyper closes the connection or resets the stream.
     pub async fn abort(self) {
         let broken = Err(io::Error::other("aborted by the test"));
-        soon(self.0.send(broken)).await.unwrap();
+        // It may be broken already.
+        let _ = soon(self.0.send(broken)).await;
     }
 
     /// Waits until the peer no longer wants the body.

@@ -45,22 +45,26 @@ impl Client {
 
     /// Speaks HTTP on a connection that is already made.
     pub async fn on(protocol: Protocol, wire: Wire) -> Client {
+        Client::try_on(protocol, wire).await.unwrap()
+    }
+
+    pub async fn try_on(protocol: Protocol, wire: Wire) -> hyper::Result<Client> {
         let io = TokioIo::new(wire.stream);
         let (sender, connection) = if protocol.is_http2() {
             let mut builder = http2::Builder::new(TokioExecutor::new());
             builder.max_header_list_size(MIB as u32);
-            let (sender, connection) = soon(builder.handshake(io)).await.unwrap();
+            let (sender, connection) = soon(builder.handshake(io)).await?;
             (Sender::Http2(sender), tokio::spawn(connection.map(drop)))
         } else {
-            let (sender, connection) = http1::handshake(io).await.unwrap();
+            let (sender, connection) = http1::handshake(io).await?;
             let connection = connection.with_upgrades().map(drop);
             (Sender::Http1(sender), tokio::spawn(connection))
         };
-        Client {
+        Ok(Client {
             protocol,
             sender,
             connection,
-        }
+        })
     }
 
     /// Sends `request` without waiting for its reply. Dropping the result cancels it.
@@ -89,6 +93,10 @@ impl Client {
     /// Sends `request` and waits for the head of its reply.
     pub async fn open(&mut self, request: Request<Body>) -> Response<Incoming> {
         self.start(request).await.await.unwrap()
+    }
+
+    pub async fn start_get(&mut self, target: &str) -> Pending {
+        self.start(request("GET", target, &[], empty())).await
     }
 
     pub async fn try_send(&mut self, request: Request<Body>) -> hyper::Result<Reply> {

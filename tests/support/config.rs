@@ -48,6 +48,17 @@ impl Config {
         self
     }
 
+    /// Makes the order of backends certain: `a` first, then `b`.
+    pub fn in_turn(mut self) -> Config {
+        self.top.insert(0, "workers = 1".into());
+        self.pool("algorithm = 'round_robin'")
+    }
+
+    /// Keeps idle backend connections for as long as any test lasts.
+    pub fn reusing(self) -> Config {
+        self.pool("timeouts.idle = '10m'")
+    }
+
     /// Listens elsewhere than on `127.0.0.1:0`.
     pub fn listen(mut self, address: impl Display) -> Config {
         self.listen = Some(address.to_string());

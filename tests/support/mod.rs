@@ -18,17 +18,19 @@ mod backend;
 mod body;
 mod client;
 mod config;
+mod frames;
 mod listener;
 mod metrics;
 mod port;
 mod program;
 mod protocol;
 mod proxy;
+mod rig;
 mod tls;
 mod wait;
 mod wire;
 
 pub use self::{
-    backend::*, body::*, client::*, config::*, listener::*, metrics::*, port::*, program::*,
-    protocol::*, proxy::*, tls::*, wait::*, wire::*,
+    backend::*, body::*, client::*, config::*, frames::*, listener::*, metrics::*, port::*,
+    program::*, protocol::*, proxy::*, rig::*, tls::*, wait::*, wire::*,
 };

@@ -104,6 +104,15 @@ impl Program {
         let folder = format!("/proc/{}/fd", self.pid());
         fs::read_dir(folder).unwrap().count()
     }
+
+    /// How many of them are sockets.
+    pub fn sockets(&self) -> usize {
+        let entries = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        let targets = entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        targets
+            .filter(|target| target.to_string_lossy().starts_with("socket:"))
+            .count()
+    }
 }
 
 impl Drop for Program {

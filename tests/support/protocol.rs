@@ -1,5 +1,10 @@
 //! The protocols on the two sides of the proxy.
 
+use std::panic::{AssertUnwindSafe, resume_unwind};
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Http1,
@@ -33,6 +38,45 @@ impl Protocol {
 pub struct Pair {
     pub client: Protocol,
     pub backend: Protocol,
+}
+
+impl Pair {
+    /// Plain HTTP/1.1 on both sides.
+    pub const HTTP1: Pair = Pair {
+        client: Http1,
+        backend: Http1,
+    };
+    /// Plain HTTP/2 on both sides.
+    pub const HTTP2: Pair = Pair {
+        client: Http2,
+        backend: Http2,
+    };
+}
+
+/// Runs a case for all pairs at once, for cases that spend their time waiting.
+pub async fn at_once(pairs: impl Iterator<Item = Pair>, case: impl AsyncFn(Pair)) {
+    join_all(pairs.map(async |pair| {
+        if let Err(panic) = AssertUnwindSafe(case(pair)).catch_unwind().await {
+            println!("--- failed with {pair:?}");
+            resume_unwind(panic);
+        }
+    }))
+    .await;
+}
+
+/// The pairs whose client a [`Wire`](super::Wire) can play.
+pub fn http1_client_pairs() -> impl Iterator<Item = Pair> {
+    pairs_where(|pair| !pair.client.is_http2())
+}
+
+/// The pairs whose backend a [`Wire`](super::Wire) can play.
+pub fn http1_backend_pairs() -> impl Iterator<Item = Pair> {
+    pairs_where(|pair| !pair.backend.is_http2())
+}
+
+/// The pairs with HTTP/1 on both sides.
+pub fn http1_pairs() -> impl Iterator<Item = Pair> {
+    pairs_where(|pair| !pair.client.is_http2() && !pair.backend.is_http2())
 }
 
 /// Every pairing of HTTP versions, and TLS on neither, either and both sides.

@@ -223,6 +223,11 @@ impl Proxy {
         Wire::connect(self.web()).await
     }
 
+    /// A new connection to the frontend `web`, with the TLS that `protocol` calls for.
+    pub async fn wire_over(&self, protocol: Protocol) -> Wire {
+        Wire::connect_over(protocol, self.web()).await
+    }
+
     /// One plain HTTP/1.1 request to the frontend `web`, on a connection of its own.
     pub async fn get(&self, target: &str) -> Reply {
         self.client(Http1).await.get(target).await
@@ -255,6 +260,12 @@ impl Proxy {
     pub async fn wait_for_metric(&self, selector: &str, value: u64) {
         let current = async || self.metrics().await.get(selector);
         eventually_eq(selector, Some(value as f64), current).await;
+    }
+
+    /// Waits until `reason` has been counted `times` times.
+    pub async fn wait_for_failures(&self, reason: &str, times: u64) {
+        let selector = format!("failures_total{{reason=\"{reason}\"}}");
+        self.wait_for_metric(&selector, times).await;
     }
 
     /// Waits until no connection, request or waiter is left.

@@ -124,27 +124,41 @@ impl Wire {
     }
 
     /// Takes as many bytes as `length` names, once it can tell and they have come.
-    async fn take(&mut self, length: impl Fn(&[u8]) -> Option<usize>) -> Vec<u8> {
+    async fn take(&mut self, length: impl Fn(&[u8]) -> Option<usize>) -> Result<Vec<u8>, Ending> {
         loop {
             if let Some(length) = length(&self.unread).filter(|n| *n <= self.unread.len()) {
                 let rest = self.unread.split_off(length);
-                return std::mem::replace(&mut self.unread, rest);
+                return Ok(std::mem::replace(&mut self.unread, rest));
             }
-            if let Err(ending) = self.fill().await {
-                let tail = &self.unread[self.unread.len().saturating_sub(500)..];
-                panic!("{ending:?} too early, after \"{}\"", tail.escape_ascii());
-            }
+            self.fill().await?;
         }
     }
 
-    pub async fn read(&mut self, length: usize) -> Vec<u8> {
+    fn must<T>(&self, read: Result<T, Ending>) -> T {
+        read.unwrap_or_else(|ending| {
+            let tail = &self.unread[self.unread.len().saturating_sub(500)..];
+            panic!("{ending:?} too early, after \"{}\"", tail.escape_ascii());
+        })
+    }
+
+    pub async fn try_read(&mut self, length: usize) -> Result<Vec<u8>, Ending> {
         self.take(|_| Some(length)).await
+    }
+
+    pub async fn read(&mut self, length: usize) -> Vec<u8> {
+        let read = self.try_read(length).await;
+        self.must(read)
+    }
+
+    async fn try_read_until(&mut self, end: &str) -> Result<String, Ending> {
+        let find = |bytes: &[u8]| Some(memchr::memmem::find(bytes, end.as_bytes())? + end.len());
+        Ok(String::from_utf8_lossy(&self.take(find).await?).into_owned())
     }
 
     /// Reads text up to and including `end`.
     pub async fn read_until(&mut self, end: &str) -> String {
-        let find = |bytes: &[u8]| Some(memchr::memmem::find(bytes, end.as_bytes())? + end.len());
-        String::from_utf8_lossy(&self.take(find).await).into_owned()
+        let read = self.try_read_until(end).await;
+        self.must(read)
     }
 
     pub async fn read_to_end(&mut self) -> (Vec<u8>, Ending) {
@@ -177,12 +191,17 @@ impl Wire {
         stays_pending(self.has_more()).await
     }
 
+    pub async fn try_head(&mut self) -> Result<Message, Ending> {
+        Ok(Message {
+            head: self.try_read_until("\r\n\r\n").await?,
+            ..Message::default()
+        })
+    }
+
     /// Reads the head of an HTTP/1 message, and none of its body.
     pub async fn head(&mut self) -> Message {
-        Message {
-            head: self.read_until("\r\n\r\n").await,
-            ..Message::default()
-        }
+        let read = self.try_head().await;
+        self.must(read)
     }
 
     /// Reads an HTTP/1 message, with the body that its length or chunked coding announces.
@@ -191,27 +210,39 @@ impl Wire {
         self.rest_of(head).await
     }
 
-    /// Reads the body and trailers that follow a head.
-    pub async fn rest_of(&mut self, mut message: Message) -> Message {
+    pub async fn try_rest_of(&mut self, mut message: Message) -> Result<Message, Ending> {
         if message.header("transfer-encoding") == Some("chunked") {
             loop {
-                let line = self.read_until("\r\n").await;
+                let line = self.try_read_until("\r\n").await?;
                 let size = line.trim_end().split(';').next().unwrap();
                 match usize::from_str_radix(size, 16).unwrap() {
                     0 => break,
-                    size => message.body.extend(self.read(size).await),
+                    size => message.body.extend(self.try_read(size).await?),
                 }
-                self.expect("\r\n").await;
+                assert_same(&self.try_read(2).await?, b"\r\n");
             }
-            while let line = self.read_until("\r\n").await
+            while let line = self.try_read_until("\r\n").await?
                 && line != "\r\n"
             {
                 message.trailers.push_str(&line);
             }
         } else if let Some(length) = message.header("content-length") {
-            message.body = self.read(length.parse().unwrap()).await;
+            message.body = self.try_read(length.parse().unwrap()).await?;
         }
-        message
+        Ok(message)
+    }
+
+    /// Reads the body and trailers that follow a head.
+    pub async fn rest_of(&mut self, head: Message) -> Message {
+        let read = self.try_rest_of(head).await;
+        self.must(read)
+    }
+
+    /// Reads a request, sends `reply`, and gives the request.
+    pub async fn answer(&mut self, reply: impl AsRef<[u8]>) -> Message {
+        let request = self.message().await;
+        self.send(reply).await;
+        request
     }
 
     /// Sends a request and reads its reply.
