@@ -5,6 +5,7 @@ pub mod support;
 
 mod admin;
 mod cli;
+mod framing;
 mod harness;
 mod health;
 mod lifecycle;
