@@ -32,6 +32,7 @@ macro_rules! names {
 }
 
 names! {
+    Authorization = "Authorization",
     Connection = "Connection",
     ContentLength = "Content-Length",
     ContentType = "Content-Type",
@@ -74,7 +75,7 @@ struct Entry {
     known: Option<Name>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Storage {
     arena: Vec<u8>,
     entries: Vec<Entry>,
@@ -87,6 +88,7 @@ thread_local! {
     static SPARE: RefCell<Vec<Storage>> = const { RefCell::new(Vec::new()) };
 }
 
+#[derive(Clone)]
 pub struct Fields {
     storage: Storage,
     /// A bit for each [`Name`] that may be present, so that looking for an absent one is free.

@@ -3,7 +3,8 @@
 //! Deadlines mostly move later, on every request or byte. The timer is left alone when they do: it
 //! fires early, finds that the deadline has moved, and only then is set again.
 
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
 use tokio::task::coop::unconstrained;
@@ -28,6 +29,16 @@ impl Alarm {
             return Poll::Pending;
         }
         self.set(cx, deadline)
+    }
+
+    /// Runs `work`, or gives `None` at `deadline`.
+    pub async fn limit<T>(&mut self, deadline: Time, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Ready(done) => Poll::Ready(Some(done)),
+            Poll::Pending => self.poll(cx, deadline).map(|()| None),
+        })
+        .await
     }
 
     fn set(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()> {

@@ -40,7 +40,7 @@ pub enum Piece<'a> {
 }
 
 pub trait Source {
-    /// Gives the same data until it is consumed.
+    /// Data must be consumed, whole, before the next call.
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>>;
 
     /// Takes data off the front: the last piece, or bytes taken from [`Source::raw`].

@@ -104,6 +104,17 @@ impl Stream {
         }
     }
 
+    /// Reads what a waiting peer sends, up to a limit, so as to learn if it closes. Ready if it has.
+    pub fn poll_read_ahead(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while self.input.len() < BLOCK {
+            ready!(self.poll_readable(cx));
+            if ready!(self.poll_fill(cx))? == 0 {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        Poll::Pending
+    }
+
     /// Whether the peer has neither sent nor closed.
     pub fn is_quiet(&self) -> bool {
         let stirred = |tls: &Records| tls.peer_closed || !tls.incoming.is_empty();

@@ -1,7 +1,9 @@
 //! Reaching backends: connections, probes and DNS.
 
+mod connections;
 mod dial;
 pub mod dns;
 pub mod probe;
 
+pub use connections::{Connections, Key};
 pub use dial::{connect_failure, dial};

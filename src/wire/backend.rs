@@ -52,9 +52,12 @@ impl Backend {
         }
     }
 
-    /// Whether part of a head has arrived.
-    pub fn is_mid_head(&self) -> bool {
-        matches!(self, Backend::Http1(connection) if !connection.stream.input.is_empty())
+    /// After a break: whether the whole connection went, with no part of a response read.
+    pub fn closed_unanswered(&self) -> bool {
+        match self {
+            Backend::Http1(connection) => connection.stream.input.is_empty(),
+            Backend::Http2(stream) => !stream.connection().is_open(),
+        }
     }
 
     /// The connection itself, after a 101.

@@ -10,9 +10,6 @@ use crate::message::{Body, Fields, Request, Response};
 use crate::net::{Broken, Piece, Sink, Socket, Source, Stream};
 use crate::wire::{Client, rules};
 
-/// While a client waits, this much of what it sends next is read, to learn whether it hangs up.
-const READ_AHEAD: usize = 64 * 1024;
-
 pub struct Connection {
     pub stream: Stream,
     incoming: Decoder,
@@ -206,13 +203,7 @@ impl Client for Connection {
     }
 
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        while self.stream.input.len() < READ_AHEAD {
-            ready!(self.stream.poll_readable(cx));
-            if !matches!(ready!(self.stream.poll_fill(cx)), Ok(1..)) {
-                return Poll::Ready(());
-            }
-        }
-        Poll::Pending
+        self.stream.poll_read_ahead(cx).map(drop)
     }
 
     fn abort(&mut self) {

@@ -64,6 +64,11 @@ impl Multiplexed {
         !self.retired.get() && matches!(ready(), Poll::Ready(Ok(())))
     }
 
+    /// Sends later requests over another connection.
+    pub fn retire(&self) {
+        self.retired.set(true);
+    }
+
     /// How many streams it has, if one reference is the pool's.
     pub fn streams(self: &Rc<Self>) -> usize {
         Rc::strong_count(self) - 1
@@ -99,7 +104,7 @@ impl BackendStream {
         let ended = request.body.is_empty();
         let sent = self.connection.sender.clone().send_request(head, ended);
         let (response, stream) = sent.map_err(|_| {
-            self.retire_connection();
+            self.connection.retire();
             Broken::Refused
         })?;
         let trailers = request.fields.get(Name::Te).is_some();
@@ -117,9 +122,8 @@ impl BackendStream {
         self.outgoing.stream.is_some()
     }
 
-    /// Sends later requests over another connection.
-    pub fn retire_connection(&self) {
-        self.connection.retired.set(true);
+    pub fn connection(&self) -> &Multiplexed {
+        &self.connection
     }
 
     pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {

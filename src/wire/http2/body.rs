@@ -108,6 +108,10 @@ impl Outgoing {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        matches!(self.end, End::Sent)
+    }
+
     pub fn backlog(&self) -> usize {
         self.queued.len()
     }

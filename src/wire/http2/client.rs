@@ -12,7 +12,7 @@ use crate::message::{Fields, Request, Response};
 use crate::net::{Broken, Piece, Sink, Source, Stream};
 use crate::wire::Client;
 
-const MOST_STREAMS: u32 = 256;
+pub const MOST_CLIENT_STREAMS: u32 = 256;
 /// Far above one stream's, so that a few stalled uploads don't block the rest.
 const CONNECTION_WINDOW: u32 = 64 * STREAM_WINDOW;
 /// What `h2` may spend on the bookkeeping of tiny unread frames. A stream's whole window of empty
@@ -23,9 +23,9 @@ pub type ClientConnection = h2::server::Connection<Stream, Bytes>;
 
 pub async fn accept(stream: Stream, max_head: usize) -> Result<ClientConnection, Broken> {
     let handshake = Builder::new()
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(MOST_CLIENT_STREAMS)
         // A browser that leaves a page cancels all that it has just asked for.
-        .max_pending_accept_reset_streams(MOST_STREAMS as usize)
+        .max_pending_accept_reset_streams(MOST_CLIENT_STREAMS as usize)
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .data_frame_budget(SMALL_FRAME_BUDGET)
@@ -122,7 +122,9 @@ impl Client for ClientStream {
     }
 
     fn abort(&mut self) {
-        self.responder.send_reset(Reason::INTERNAL_ERROR);
+        if !self.outgoing.has_ended() {
+            self.responder.send_reset(Reason::INTERNAL_ERROR);
+        }
     }
 
     fn tunnel(&mut self) -> Option<&mut Stream> {

@@ -8,7 +8,7 @@ mod head;
 use std::io;
 
 pub use backend::{BackendStream, Multiplexed};
-pub use client::{ClientConnection, ClientStream, accept};
+pub use client::{ClientConnection, ClientStream, MOST_CLIENT_STREAMS, accept};
 
 use crate::net::Broken;
 

@@ -1,0 +1,108 @@
+//! What one request or session came to, for the metrics and the log.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+
+use super::{Site, View};
+use crate::balance::Backend;
+use crate::config::{PoolId, Route};
+use crate::failure::Failure;
+use crate::message::{Name, Request};
+use crate::net::clock;
+use crate::telemetry::{Entry, Http};
+use crate::time::Time;
+
+pub struct Account {
+    pub client: IpAddr,
+    pub opened: Time,
+    pub route: Option<usize>,
+    pub pool: Option<PoolId>,
+    /// The last one tried. Set only if it will be logged.
+    pub backend: Option<Arc<Backend>>,
+    pub status: Option<StatusCode>,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    pub waiting: Duration,
+    pub at_backend: Option<Duration>,
+    pub retries: u32,
+}
+
+impl Account {
+    pub fn open(client: IpAddr, now: Time) -> Account {
+        Account {
+            client,
+            opened: now,
+            route: None,
+            pool: None,
+            backend: None,
+            status: None,
+            bytes_in: 0,
+            bytes_out: 0,
+            waiting: Duration::ZERO,
+            at_backend: None,
+            retries: 0,
+        }
+    }
+
+    /// Counts the work and logs it. Gives the time at which it ended.
+    pub fn close(
+        &self,
+        site: &Site,
+        view: &View,
+        request: Option<Asked<'_>>,
+        failure: Option<&Failure>,
+    ) -> Time {
+        let now = clock::now();
+        let total = now.since(self.opened);
+        let pool = self.pool.map(|pool| &view.upstream(pool).plan);
+        if request.is_some() || self.status.is_some() {
+            view.counters.request(self.route, self.status, total);
+        }
+        if let Some(failure) = failure {
+            view.counters
+                .failure(pool.map(|pool| &pool.metrics), failure.reason);
+        } else if !site.log().enabled() {
+            return now;
+        }
+        let frontend = &view.plan.settings;
+        let route_name = |index| {
+            frontend
+                .routes
+                .get(index)
+                .map_or(Route::DEFAULT, |route: &Route| &route.name)
+        };
+        site.log().write(&Entry {
+            frontend: &frontend.name,
+            client: self.client,
+            http: request.map(|Asked { request, target }| Http {
+                method: request.method.as_str(),
+                host: request.fields.get(Name::Host).unwrap_or_default(),
+                target,
+                version: request.version,
+                request_id: request.fields.get(Name::XRequestId).unwrap_or_default(),
+            }),
+            route: self.route.map(route_name),
+            pool: pool.map(|pool| &*pool.settings.name),
+            backend: self.backend.as_deref().map(Backend::name),
+            status: self.status,
+            bytes_in: self.bytes_in,
+            bytes_out: self.bytes_out,
+            total,
+            waiting: self.waiting,
+            at_backend: self.at_backend,
+            retries: self.retries,
+            failure,
+        });
+        now
+    }
+}
+
+/// An HTTP request, and its target as the client sent it.
+#[derive(Clone, Copy)]
+pub struct Asked<'a> {
+    pub request: &'a Request,
+    pub target: &'a [u8],
+}

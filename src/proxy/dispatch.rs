@@ -1,0 +1,228 @@
+//! Getting a backend, and another after a failure: the same for HTTP and TCP.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use super::account::Account;
+use super::visitor::Visitor;
+use super::{Site, Upstream, View, blame};
+use crate::balance::{self, Acquired, Backend, Lease, Ticket, Tried};
+use crate::config::{Address, Target};
+use crate::failure::{Failure, Reason};
+use crate::net::proxy_protocol::{self, Addresses};
+use crate::net::{Alarm, Stream, clock};
+use crate::policy::Forward;
+use crate::time::Time;
+use crate::upstream;
+
+/// A client that is waiting for a backend.
+pub trait Waiter {
+    fn alarm(&mut self) -> &mut Alarm;
+
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+}
+
+/// The values that a pool hashes or sticks by.
+#[derive(Clone, Copy, Default)]
+pub struct Keys<'a> {
+    pub hash: Option<&'a [u8]>,
+    pub sticky: Option<&'a [u8]>,
+}
+
+pub struct Dispatch<'a> {
+    site: &'a Site,
+    pub upstream: &'a Upstream,
+    pub forward: &'a Forward,
+    pub account: &'a mut Account,
+    /// What the PROXY header says, if the pool sends one.
+    pub announced: Option<Addresses>,
+    tried: Tried,
+    /// When the current attempt got its lease.
+    pub began: Time,
+}
+
+impl<'a> Dispatch<'a> {
+    pub fn new(
+        visitor: &'a Visitor,
+        view: &'a View,
+        forward: &'a Forward,
+        account: &'a mut Account,
+    ) -> Self {
+        let upstream = view.upstream(forward.pool);
+        account.pool = Some(forward.pool);
+        Dispatch {
+            site: &visitor.site,
+            announced: upstream
+                .plan
+                .settings
+                .proxy_protocol
+                .and_then(|_| visitor.addresses()),
+            tried: Tried::new(),
+            began: account.opened,
+            upstream,
+            forward,
+            account,
+        }
+    }
+
+    /// A slot on a backend, after any wait in the queue and any pause before trying one again.
+    pub async fn lease(
+        &mut self,
+        waiter: &mut impl Waiter,
+        keys: Keys<'_>,
+    ) -> Result<Lease, Failure> {
+        let request = balance::Request {
+            client: self.account.client,
+            hash_key: keys.hash,
+            sticky_key: keys.sticky,
+            priority: self.forward.priority,
+            deadline: self.forward.deadline,
+            tried: &self.tried,
+        };
+        let acquired = self
+            .upstream
+            .handle
+            .acquire(&request, self.began, &mut *self.site.rng());
+        let lease = match acquired {
+            Acquired::Lease(lease) => lease,
+            Acquired::Queued(ticket) => Box::pin(self.queue(waiter, ticket)).await?,
+            Acquired::Refused(failure) => return Err(failure),
+        };
+        if self.tried.contains(lease.backend().id()) {
+            let pause = balance::backoff(self.tried.len(), &mut *self.site.rng());
+            Box::pin(self.wait(waiter, self.began + pause, std::future::pending::<()>())).await?;
+            self.began = clock::now();
+        }
+        if self.site.log().enabled() {
+            self.account.backend = Some(lease.backend().clone());
+        }
+        Ok(lease)
+    }
+
+    async fn queue(
+        &mut self,
+        waiter: &mut impl Waiter,
+        mut ticket: Ticket,
+    ) -> Result<Lease, Failure> {
+        let expires = ticket.expires();
+        let answer = self
+            .wait(waiter, expires, poll_fn(|cx| ticket.poll(cx, clock::now())))
+            .await;
+        let joined = std::mem::replace(&mut self.began, clock::now());
+        self.account.waiting += self.began.since(joined);
+        self.upstream.counters.queue_wait(self.began.since(joined));
+        answer?.unwrap_or_else(|| Err(ticket.expire()))
+    }
+
+    /// Runs `work`, which makes a connection, within the pool's `connect` timeout.
+    pub async fn connect<T>(
+        &self,
+        waiter: &mut impl Waiter,
+        backend: &Backend,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let until = clock::now().deadline(self.upstream.plan.settings.timeouts.connect);
+        self.wait(waiter, until, work).await?.unwrap_or_else(|| {
+            let cause = format!(
+                "{}: no connection within the connect timeout",
+                backend.address()
+            );
+            Err(Failure::new(Reason::ConnectTimeout, cause))
+        })
+    }
+
+    /// A new connection, with the pool's PROXY header and TLS.
+    pub async fn dial(&self, backend: &Backend) -> Result<Stream, Failure> {
+        let plan = &self.upstream.plan;
+        let preamble = plan
+            .settings
+            .proxy_protocol
+            .map(|version| proxy_protocol::encode(version, self.announced));
+        let target = match (backend.host(), backend.address()) {
+            (Some(name), Address::Tcp(address)) => Target::Host {
+                name: name.into(),
+                port: address.port(),
+            },
+            (_, address) => Target::Fixed(address.clone()),
+        };
+        let tls = plan.tls.as_ref().map(|connector| (connector, &target));
+        let dial = |address| {
+            upstream::dial(
+                address,
+                plan.settings.tcp_keepalive,
+                preamble.as_deref().unwrap_or_default(),
+                tls,
+            )
+        };
+        match (dial(backend.address()).await, backend.fallback()) {
+            (Err(failure), Some(fallback)) if failure.reason != Reason::BackendTls => {
+                dial(fallback).await.map_err(|_| failure)
+            }
+            (dialled, _) => dialled,
+        }
+    }
+
+    /// `None` if `until` comes first. The client is looked at before `work`, so one that has left
+    /// never goes further.
+    async fn wait<T>(
+        &self,
+        waiter: &mut impl Waiter,
+        until: Time,
+        work: impl Future<Output = T>,
+    ) -> Result<Option<T>, Failure> {
+        let (mut work, deadline) = (pin!(work), self.forward.deadline);
+        poll_fn(|cx| {
+            if waiter.poll_gone(cx).is_ready() {
+                return Poll::Ready(Err(blame::hung_up()));
+            }
+            if let Poll::Ready(done) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(Some(done)));
+            }
+            let passed = waiter.alarm().poll(cx, until.min(deadline));
+            passed.map(|()| {
+                if until < deadline {
+                    Ok(None)
+                } else {
+                    Err(blame::deadline())
+                }
+            })
+        })
+        .await
+    }
+
+    /// Notes that the backend has answered, or taken the connection. Gives how long it took, and the time.
+    pub fn answered(&mut self) -> (std::time::Duration, Time) {
+        let now = clock::now();
+        let latency = now.since(self.began);
+        self.account.at_backend = Some(latency);
+        self.upstream.counters.backend_response(latency);
+        (latency, now)
+    }
+
+    /// Tells the pool of a failure on the lease's backend.
+    pub fn report(&mut self, lease: &mut Lease, failure: &Failure) {
+        let now = clock::now();
+        lease.failed(failure, now.since(self.began), now);
+        self.account.backend = Some(lease.backend().clone());
+        self.account.at_backend.get_or_insert(now.since(self.began));
+    }
+
+    /// Whether the pool's `retries` and budget allow another attempt after this one.
+    pub fn retry(&mut self, lease: &Lease, sent: bool) -> bool {
+        let now = clock::now();
+        self.tried.add(lease, sent);
+        let allowed =
+            now < self.forward.deadline && self.upstream.handle.try_retry(&self.tried, now);
+        if allowed {
+            self.count_retry();
+            (self.began, self.account.at_backend) = (now, None);
+        }
+        allowed
+    }
+
+    pub fn count_retry(&mut self) {
+        self.account.retries += 1;
+        self.upstream.counters.retry();
+    }
+}

@@ -1,0 +1,11 @@
+//! HTTP: a driver for each version's connections, and one exchange for both.
+
+mod attempt;
+mod exchange;
+mod http1;
+mod http2;
+mod reply;
+mod transfer;
+mod upload;
+
+pub use http1::spawn;

@@ -1,0 +1,81 @@
+//! Sending a reply of the proxy's own.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker};
+
+use crate::failure::{Failure, Reason};
+use crate::message::Body;
+use crate::net::{Alarm, Piece, Source, clock};
+use crate::policy::Reply;
+use crate::proxy::account::Account;
+use crate::proxy::blame;
+use crate::proxy::flow::Timeout;
+use crate::proxy::visitor::Visitor;
+use crate::wire::Client;
+
+/// A request body that has already arrived is dropped, up to this much, to keep its connection.
+const MOST_DISCARDED: usize = 256 * 1024;
+
+/// With `last`, or if the request's body has not all arrived, an HTTP/1 connection then closes.
+pub async fn send(
+    visitor: &Visitor,
+    client: &mut impl Client,
+    alarm: &mut Alarm,
+    account: &mut Account,
+    mut reply: Reply,
+    last: bool,
+) -> Result<(), Failure> {
+    let last = last || !discard_body(client) || visitor.site.is_closing();
+    account.status = Some(reply.response.status);
+    client.respond(&mut reply.response, last);
+    if reply.response.body != Body::None {
+        account.bytes_out = reply.body.len() as u64;
+        client.write(&reply.body);
+    }
+    client.finish(None);
+    let deadline = clock::now().deadline(visitor.site.view().plan.settings.timeouts.stall);
+    match alarm
+        .limit(deadline, poll_fn(|cx| client.poll_flush(cx)))
+        .await
+    {
+        Some(flushed) => flushed.map_err(blame::client),
+        None => Err(Timeout::ClientTakesNothing.failure()),
+    }
+}
+
+/// Answers for a request that could not be read, if there is a client to tell.
+pub async fn refuse(
+    visitor: &Visitor,
+    client: Option<&mut impl Client>,
+    alarm: &mut Alarm,
+    failure: &Failure,
+) {
+    let mut account = Account::open(visitor.client.peer, clock::now());
+    if let Some(client) = client.filter(|_| failure.reason != Reason::ClientGone) {
+        // The first failure is the one to log.
+        let _ = send(
+            visitor,
+            client,
+            alarm,
+            &mut account,
+            Reply::failure(failure, false),
+            true,
+        )
+        .await;
+    }
+    account.close(&visitor.site, &visitor.site.view(), None, Some(failure));
+}
+
+/// Whether that reached the body's end.
+fn discard_body(client: &mut impl Source) -> bool {
+    let mut discarded = 0;
+    while discarded < MOST_DISCARDED {
+        let count = match client.poll_piece(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Ok(Piece::Data(data))) => data.len(),
+            other => return matches!(other, Poll::Ready(Ok(Piece::End(_)))),
+        };
+        client.consume(count);
+        discarded += count;
+    }
+    false
+}

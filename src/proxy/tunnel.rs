@@ -1,0 +1,73 @@
+//! Bytes both ways, unread: a TCP session, or an HTTP connection after a 101.
+//!
+//! Each direction ends by itself, with a half-close. Any other ending resets both sides, so that
+//! neither takes a broken stream for a whole one.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::blame;
+use super::flow::{Direction, State, Timeout};
+use crate::balance::Lease;
+use crate::failure::Failure;
+use crate::net::{Alarm, End, Sink, Stream};
+use crate::time::Time;
+
+pub struct Tunnel {
+    pub up: Direction,
+    pub down: Direction,
+    stall: Option<Duration>,
+    idle: Option<Duration>,
+}
+
+impl Tunnel {
+    pub fn new(now: Time, stall: Option<Duration>, idle: Option<Duration>) -> Tunnel {
+        Tunnel {
+            up: Direction::begin(now),
+            down: Direction::begin(now),
+            stall,
+            idle,
+        }
+    }
+
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        (client, backend): (&mut Stream, &mut Stream),
+        alarm: &mut Alarm,
+        lease: &Lease,
+    ) -> Poll<Result<(), Failure>> {
+        // Both run before either fails: a peer's last words often come just ahead of its reset.
+        let up = self.up.advance(cx, client, backend);
+        let down = self.down.advance(cx, backend, client);
+        client.unfinished = self.down.state != State::Done;
+        backend.unfinished = self.up.state != State::Done;
+        match (up, down) {
+            (Err((End::Source, broken)), _) | (_, Err((End::Sink, broken))) => {
+                let _ = Sink::poll_flush(backend, cx);
+                backend.unfinished = true;
+                return Poll::Ready(Err(blame::client(broken)));
+            }
+            (Err((End::Sink, broken)), _) | (_, Err((End::Source, broken))) => {
+                let _ = Sink::poll_flush(client, cx);
+                client.unfinished = true;
+                return Poll::Ready(Err(blame::backend(broken)));
+            }
+            (Ok(()), Ok(())) if client.unfinished || backend.unfinished => {}
+            (Ok(()), Ok(())) => return Poll::Ready(Ok(())),
+        }
+        let stirred_at = self.up.stirred_at.max(self.down.stirred_at);
+        let timeouts = [
+            (
+                self.down.stalls_at(End::Sink, self.stall),
+                Timeout::ClientTakesNothing,
+            ),
+            (
+                self.up.stalls_at(End::Sink, self.stall),
+                Timeout::BackendTakesNothing,
+            ),
+            (stirred_at.deadline(self.idle), Timeout::TunnelIdle),
+        ];
+        Timeout::poll_first(cx, alarm, lease, timeouts).map(Err)
+    }
+}

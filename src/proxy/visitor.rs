@@ -1,0 +1,223 @@
+//! A client's connection: who it is, and what it says before its first request or byte.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::task::{Poll, ready};
+
+use rustls::server::UnbufferedServerConnection;
+
+use super::{Permit, Site, View, blame};
+use crate::failure::{Failure, Reason};
+use crate::net::client_hello::{self, Hello};
+use crate::net::proxy_protocol::{self, Addresses, Parsed};
+use crate::net::{Alarm, Broken, Session, Stream, tls};
+use crate::policy;
+use crate::time::Time;
+
+pub struct Visitor {
+    pub site: Rc<Site>,
+    pub client: policy::Client,
+    peer_port: u16,
+    /// Where the client connected to. Asking costs a system call, so it is known only where needed.
+    local: Option<Box<SocketAddr>>,
+    /// When it connected, or last finished an exchange.
+    pub active_at: Cell<Time>,
+    _permit: Permit,
+}
+
+/// Why a connection ended before it was served.
+pub enum Unserved {
+    /// It had said nothing, as a probe does.
+    Silent,
+    Failed(Failure),
+}
+
+impl From<Failure> for Unserved {
+    fn from(failure: Failure) -> Unserved {
+        Unserved::Failed(failure)
+    }
+}
+
+impl Visitor {
+    pub fn new(site: Rc<Site>, peer: SocketAddr, permit: Permit, now: Time) -> Visitor {
+        site.view().counters.connection_opened();
+        Visitor {
+            site,
+            client: policy::Client::new(peer.ip()),
+            peer_port: peer.port(),
+            local: None,
+            active_at: Cell::new(now),
+            _permit: permit,
+        }
+    }
+
+    pub fn learn_local_address(&mut self, stream: &Stream) {
+        if self.local.is_none()
+            && let Some(local) = stream.local_address()
+        {
+            self.set_local(local);
+        }
+    }
+
+    fn set_local(&mut self, local: SocketAddr) {
+        self.client.local_port = local.port();
+        self.local = Some(Box::new(SocketAddr::new(
+            local.ip().to_canonical(),
+            local.port(),
+        )));
+    }
+
+    /// Known once the local address is.
+    pub fn addresses(&self) -> Option<Addresses> {
+        let source = SocketAddr::new(self.client.peer, self.peer_port);
+        Some(Addresses {
+            source,
+            destination: **self.local.as_ref()?,
+        })
+    }
+
+    /// Reads the PROXY header and makes the TLS handshake, where the frontend has them. Gives the
+    /// TLS server name, if `wants_name`.
+    pub async fn greet(
+        &mut self,
+        view: &View,
+        stream: &mut Stream,
+        alarm: &mut Alarm,
+        wants_name: bool,
+    ) -> Result<Option<String>, Unserved> {
+        let deadline = self
+            .active_at
+            .get()
+            .deadline(view.plan.settings.timeouts.header);
+        if view.plan.settings.proxy_protocol {
+            self.read_proxy_header(view, stream, alarm, deadline)
+                .await?;
+        }
+        let mut name = None;
+        if wants_name {
+            name = read_until(stream, alarm, deadline, |input| {
+                match client_hello::peek(input) {
+                    Hello::Incomplete => None,
+                    Hello::NotTls => Some(None),
+                    Hello::Tls(name) => Some(name),
+                }
+            })
+            .await?;
+        }
+        if let Some(terminator) = &view.plan.tls {
+            self.terminate_tls(terminator, stream, alarm, deadline)
+                .await?;
+        }
+        Ok(name)
+    }
+
+    async fn read_proxy_header(
+        &mut self,
+        view: &View,
+        stream: &mut Stream,
+        alarm: &mut Alarm,
+        deadline: Time,
+    ) -> Result<(), Unserved> {
+        let header = read_until(
+            stream,
+            alarm,
+            deadline,
+            |input| match proxy_protocol::parse(input) {
+                Parsed::Incomplete => None,
+                Parsed::Invalid => Some(None),
+                Parsed::Header { length, addresses } => Some(Some((length, addresses))),
+            },
+        );
+        let (length, addresses) = header
+            .await?
+            .ok_or_else(|| bad("this port expects a PROXY header"))?;
+        if !view.plan.policy.trusts(self.client.peer) {
+            return Err(bad("a PROXY header came from outside trusted_proxies"));
+        }
+        stream.input.consume(length);
+        if let Some(Addresses {
+            source,
+            destination,
+        }) = addresses
+        {
+            self.client.peer = source.ip().to_canonical();
+            self.peer_port = source.port();
+            self.set_local(destination);
+        }
+        Ok(())
+    }
+
+    async fn terminate_tls(
+        &mut self,
+        terminator: &tls::Terminator,
+        stream: &mut Stream,
+        alarm: &mut Alarm,
+        deadline: Time,
+    ) -> Result<(), Unserved> {
+        const HANDSHAKE_RECORD: u8 = 0x16;
+        if read_until(stream, alarm, deadline, |input| input.first().copied()).await?
+            != HANDSHAKE_RECORD
+        {
+            return Err(bad("this port expects TLS: use https://"));
+        }
+        let failed =
+            |error: &dyn std::fmt::Display| bad(format!("the TLS handshake failed: {error}"));
+        let session =
+            UnbufferedServerConnection::new(terminator.config()).map_err(|error| failed(&error))?;
+        match alarm
+            .limit(deadline, stream.handshake(Session::Server(session)))
+            .await
+        {
+            Some(Ok(())) => {}
+            Some(Err(error)) if error.kind() == ErrorKind::InvalidData => {
+                return Err(failed(&error));
+            }
+            Some(Err(error)) => return Err(blame::client(error.into()).into()),
+            None => return Err(blame::late_head().into()),
+        }
+        let certificate = stream
+            .tls()
+            .and_then(|tls| tls.peer_certificates()?.first());
+        self.client.subject = certificate.and_then(tls::subject).map(Into::into);
+        self.client.tls = true;
+        Ok(())
+    }
+}
+
+impl Drop for Visitor {
+    fn drop(&mut self) {
+        self.site.view().counters.connection_closed();
+    }
+}
+
+fn bad(cause: impl Into<std::borrow::Cow<'static, str>>) -> Unserved {
+    Unserved::Failed(Failure::new(Reason::BadRequest, cause))
+}
+
+/// Reads until `decide` makes something of the input, which it must within a bounded length.
+pub async fn read_until<T>(
+    stream: &mut Stream,
+    alarm: &mut Alarm,
+    deadline: Time,
+    decide: impl Fn(&[u8]) -> Option<T>,
+) -> Result<T, Unserved> {
+    let reading = poll_fn(|cx| {
+        loop {
+            if let Some(decided) = decide(stream.input.bytes()) {
+                return Poll::Ready(Ok(decided));
+            }
+            if ready!(stream.poll_fill(cx))? == 0 {
+                return Poll::Ready(Err(Broken::Closed));
+            }
+        }
+    });
+    match alarm.limit(deadline, reading).await {
+        Some(Ok(decided)) => Ok(decided),
+        _ if stream.input.is_empty() => Err(Unserved::Silent),
+        Some(Err(broken)) => Err(blame::client(broken).into()),
+        None => Err(blame::late_head().into()),
+    }
+}

@@ -1,0 +1,143 @@
+//! One thread's share of the proxy. Nothing here is shared with another thread.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use rand::rngs::SmallRng;
+
+use super::roster::Roster;
+use super::{PoolPlan, Site, Snapshot, Upstream, View};
+use crate::net::{self, clock};
+use crate::telemetry::AccessWriter;
+
+const TICK: Duration = Duration::from_millis(100);
+const TICKS_PER_SWEEP: u64 = 5;
+
+/// What all of a worker's sites use.
+pub(super) struct Commons {
+    pub roster: Rc<Roster>,
+    pub log: AccessWriter,
+    pub rng: RefCell<SmallRng>,
+}
+
+pub struct Worker {
+    commons: Rc<Commons>,
+    sites: RefCell<HashMap<String, Rc<Site>>>,
+    upstreams: RefCell<Rc<[Upstream]>>,
+}
+
+impl Worker {
+    /// Call it inside the thread's runtime.
+    pub fn new(log: AccessWriter) -> Rc<Worker> {
+        let rng = RefCell::new(rand::make_rng());
+        let worker = Rc::new(Worker {
+            commons: Rc::new(Commons {
+                roster: Rc::default(),
+                log,
+                rng,
+            }),
+            sites: RefCell::default(),
+            upstreams: RefCell::default(),
+        });
+        tokio::task::spawn_local(keep_house(Rc::downgrade(&worker)));
+        worker
+    }
+
+    /// Open connections follow `snapshot` from their next request on.
+    pub fn apply(&self, snapshot: &Snapshot) {
+        let upstreams = self.renew_upstreams(snapshot);
+        let mut removed = self.sites.take();
+        let mut sites = HashMap::default();
+        for plan in &snapshot.frontends {
+            let (name, protocol) = (&plan.settings.name, plan.settings.protocol);
+            let view = View::new(plan.clone(), upstreams.clone());
+            let kept = removed
+                .get(name)
+                .is_some_and(|site| site.view().plan.settings.protocol == protocol);
+            let site = match kept.then(|| removed.remove(name)).flatten() {
+                Some(site) => {
+                    site.show(view);
+                    site
+                }
+                None => Site::new(self.commons.clone(), view),
+            };
+            sites.insert(name.clone(), site);
+        }
+        self.sites.replace(sites);
+        if !removed.is_empty() {
+            removed.values().for_each(|site| site.close());
+            self.wake_all();
+        }
+    }
+
+    fn renew_upstreams(&self, snapshot: &Snapshot) -> Rc<[Upstream]> {
+        let before = self.upstreams.take();
+        let mut left: HashMap<_, _> = before
+            .iter()
+            .map(|old| (&old.plan.settings.name, old))
+            .collect();
+        let mut renew = |plan: &Arc<PoolPlan>| {
+            let name = &plan.settings.name;
+            let alike = left
+                .get(name)
+                .is_some_and(|old| old.plan.connects_like(plan));
+            let old = alike.then(|| left.remove(name)).flatten();
+            Upstream::new(
+                plan.clone(),
+                old.map_or_else(Rc::default, |old| old.connections.clone()),
+            )
+        };
+        let upstreams: Rc<[_]> = snapshot.pools.iter().map(&mut renew).collect();
+        left.values().for_each(|old| old.connections.close());
+        self.upstreams.replace(upstreams.clone());
+        upstreams
+    }
+
+    /// The same site across reloads, for as long as the frontend keeps its name and protocol.
+    pub fn site(&self, frontend: &str) -> Option<Rc<Site>> {
+        self.sites.borrow().get(frontend).cloned()
+    }
+
+    /// Makes every connection look again at whether it has been cut or is to close.
+    pub fn wake_all(&self) {
+        self.commons.roster.wake_all();
+    }
+
+    /// Gives clients their last answers, and returns once no connection is left.
+    pub async fn drain(&self) {
+        self.sites.borrow().values().for_each(|site| site.close());
+        self.wake_all();
+        self.commons.roster.emptied().await;
+    }
+
+    pub fn flush_log(&self) {
+        self.commons.log.flush();
+    }
+
+    fn sweep(&self) {
+        let now = clock::now();
+        for upstream in self.upstreams.borrow().iter() {
+            upstream.handle.refresh();
+            upstream
+                .connections
+                .sweep(upstream.plan.settings.timeouts.idle, now);
+        }
+        net::close_spare_pipes();
+    }
+}
+
+async fn keep_house(worker: Weak<Worker>) {
+    for tick in 0.. {
+        tokio::time::sleep(TICK).await;
+        let Some(worker) = worker.upgrade() else {
+            return;
+        };
+        worker.flush_log();
+        if tick % TICKS_PER_SWEEP == 0 {
+            worker.sweep();
+        }
+    }
+}
