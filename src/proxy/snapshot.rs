@@ -6,39 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 
-use crate::net::tls::{Connector, Terminator};
-use crate::policy::Policy;
-use crate::telemetry::{FrontendMetrics, PoolMetrics};
-use crate::{balance, config};
-
-/// One version of the settings, each part joined to the state that outlives it.
-#[derive(Default)]
-pub struct Snapshot {
-    pub frontends: Vec<Arc<FrontendPlan>>,
-    /// Indexed by [`config::PoolId`].
-    pub pools: Vec<Arc<PoolPlan>>,
-}
-
-pub struct FrontendPlan {
-    pub settings: Arc<config::Frontend>,
-    pub policy: Policy,
-    pub tls: Option<Terminator>,
-    pub metrics: Arc<FrontendMetrics>,
-    /// Its connections or flows, on all workers.
-    pub occupancy: Occupancy,
-    /// The setting, or its default on this machine.
-    pub max_connections: usize,
-}
-
-/// A pool that a reload leaves unchanged keeps the same `Arc` of this.
-pub struct PoolPlan {
-    pub settings: Arc<config::Pool>,
-    pub balance: Arc<balance::Pool>,
-    pub tls: Option<Connector>,
-    pub probe_tls: Option<Connector>,
-    pub metrics: Arc<PoolMetrics>,
-}
-
 /// A number of open connections, shared between threads.
 #[derive(Clone, Debug, Default)]
 pub struct Occupancy(Arc<CachePadded<AtomicUsize>>);
