@@ -1,1 +1,3 @@
 //! The `admin` module.
+
+pub mod control;

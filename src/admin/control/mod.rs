@@ -1,0 +1,94 @@
+//! The control socket, through which the commands talk to a running proxy.
+//!
+//! A connection carries one [`Request`] and then [`Reply`]s up to a final one, each a line of JSON.
+//! The proxy renders all text, so a command can be of another version than the proxy, as it is
+//! at every upgrade.
+
+mod socket;
+
+use std::io::{self, BufRead, Write};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+
+use crate::server::pending::admin::Question;
+pub use socket::{ControlSocket, connect};
+
+const LONGEST_REQUEST: u64 = 4 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status { json: bool },
+    Explain(Question),
+    Reload { dry_run: bool },
+    Drain { backend: BackendName, wait: bool },
+    Enable { backend: BackendName },
+    Upgrade,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
+pub struct BackendName {
+    /// The backend's pool
+    pub pool: String,
+    /// The backend's name, as `status` shows it; a DNS entry's name means all of its records
+    pub backend: String,
+}
+
+impl std::fmt::Display for BackendName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.pool, self.backend)
+    }
+}
+
+/// Texts may hold ANSI colours.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Progress(String),
+    Done(String),
+    Failed(String),
+}
+
+fn line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+/// Blocks until `message` is written.
+pub fn send(mut peer: impl Write, message: &impl Serialize) -> io::Result<()> {
+    peer.write_all(&line(message)?)
+}
+
+/// Blocks until a message has come.
+pub fn receive<T: DeserializeOwned>(mut peer: impl BufRead) -> io::Result<T> {
+    let mut line = Vec::new();
+    match peer.read_until(b'\n', &mut line)? {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        _ => Ok(serde_json::from_slice(&line)?),
+    }
+}
+
+/// The proxy's end of a connection.
+pub struct Caller(pub UnixStream);
+
+impl Caller {
+    pub async fn request(&mut self) -> io::Result<Request> {
+        let mut line = Vec::new();
+        let mut reader = BufReader::new((&mut self.0).take(LONGEST_REQUEST));
+        reader.read_until(b'\n', &mut line).await?;
+        Ok(serde_json::from_slice(&line)?)
+    }
+
+    pub async fn reply(&mut self, reply: Reply) -> io::Result<()> {
+        self.0.write_all(&line(&reply)?).await
+    }
+
+    /// Returns when the command has gone.
+    pub async fn left(&mut self) {
+        while self.0.read_u8().await.is_ok() {}
+    }
+}

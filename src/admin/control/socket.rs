@@ -1,0 +1,194 @@
+//! Where the control socket is, and who may open it.
+//!
+//! By default it is in a folder that only its user can enter, under a name made from the
+//! configuration file's path. When `admin.socket` puts it elsewhere, a link stands at the default
+//! place. So a command needs nothing from the file's contents, which may be broken by then.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use nix::unistd::geteuid;
+use socket2::{Domain, SockAddr, Socket, Type};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::config;
+
+/// What `RuntimeDirectory=evenkeel` gives a systemd service, whichever user it runs as.
+const SERVICE_FOLDER: &str = "/run/evenkeel";
+
+/// A listening control socket. Its files stay until [`ControlSocket::remove`].
+#[derive(Clone, Debug)]
+pub struct ControlSocket {
+    listener: Arc<UnixListener>,
+    pub path: PathBuf,
+    pub links: Vec<PathBuf>,
+}
+
+impl ControlSocket {
+    /// Listens at `chosen`, or else at the default place for the configuration `file`.
+    pub fn open(file: &Path, chosen: Option<&Path>) -> io::Result<ControlSocket> {
+        let defaults = own_folder().map(|folder| places(&folder, file));
+        let (path, mut links) = match chosen {
+            Some(chosen) => (std::path::absolute(chosen)?, defaults.unwrap_or_default()),
+            None => {
+                let mut places = defaults?;
+                (places.remove(0), places)
+            }
+        };
+        let listener = Arc::new(listen(&path).map_err(|error| at(&path, error))?);
+        // A link is a convenience, and another proxy may be using its place.
+        links.retain(|link| vacate(link).and_then(|()| symlink(&path, link)).is_ok());
+        Ok(ControlSocket {
+            listener,
+            path,
+            links,
+        })
+    }
+
+    /// Takes over a predecessor's socket, with its files.
+    pub fn adopt(listener: OwnedFd, path: PathBuf, links: Vec<PathBuf>) -> ControlSocket {
+        ControlSocket {
+            listener: Arc::new(listener.into()),
+            path,
+            links,
+        }
+    }
+
+    pub fn listener(&self) -> io::Result<tokio::net::UnixListener> {
+        tokio::net::UnixListener::from_std(self.listener.try_clone()?)
+    }
+
+    pub fn remove(self) {
+        for path in self.links.iter().chain([&self.path]) {
+            // What cannot be removed is stale, and the next start replaces it.
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
+impl AsFd for ControlSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
+/// Connects to the proxy that serves `file`. The error says where it looked.
+pub fn connect(file: &Path) -> Result<UnixStream, String> {
+    let trusted = |folder: &PathBuf| folder == SERVICE_FOLDER || !is_foreign(folder);
+    let folders = user_folders().chain([SERVICE_FOLDER.into()]);
+    let defaults = folders.filter(trusted).flat_map(|it| places(&it, file));
+    let mut looked = Vec::new();
+    let mut denied = false;
+    for path in config::admin_socket(file).into_iter().chain(defaults) {
+        let error = match UnixStream::connect(&path) {
+            Ok(stream) => return Ok(stream),
+            Err(error) => error,
+        };
+        denied |= error.kind() == ErrorKind::PermissionDenied;
+        let found = match error.kind() {
+            ErrorKind::NotFound => String::new(),
+            ErrorKind::ConnectionRefused => " (left by a proxy that has exited)".into(),
+            _ => format!(" ({error})"),
+        };
+        let line = format!("\n  {}{found}", path.display());
+        if !looked.contains(&line) {
+            looked.push(line);
+        }
+    }
+    let (file, looked) = (file.display(), looked.concat());
+    let verdict = match denied {
+        true => format!("only the user who runs the proxy for {file} can control it"),
+        false => format!("no proxy is running with {file} as this user"),
+    };
+    Err(format!("{verdict}; looked for its socket at{looked}"))
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    let address = SockAddr::unix(path)?;
+    vacate(path)?;
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.bind(&address)?;
+    // Nobody can connect before `listen`, so the umask's permissions are never in force.
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    socket.listen(128)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket.into())
+}
+
+/// Removes a stale socket or a link to one, and nothing else.
+fn vacate(path: &Path) -> io::Result<()> {
+    if fs::symlink_metadata(path).is_err() {
+        return Ok(());
+    }
+    if fs::metadata(path).is_ok_and(|found| !found.file_type().is_socket()) {
+        return Err(io::Error::other("something else is there"));
+    }
+    match UnixStream::connect(path) {
+        Ok(_) => Err(io::Error::other("a running proxy is using it")),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error),
+        Err(_) => fs::remove_file(path),
+    }
+}
+
+/// One place for the file's path as it was written, and one for where its links lead.
+fn places(folder: &Path, file: &Path) -> Vec<PathBuf> {
+    let mut written = PathBuf::new();
+    for part in std::path::absolute(file).unwrap_or_default().components() {
+        match part {
+            Component::ParentDir => drop(written.pop()),
+            part => written.push(part),
+        }
+    }
+    let real = file.canonicalize().ok().filter(|real| *real != written);
+    let place = |path: PathBuf| {
+        let hash = xxh3_64(path.as_os_str().as_encoded_bytes());
+        folder.join(format!("{hash:016x}.sock"))
+    };
+    [written].into_iter().chain(real).map(place).collect()
+}
+
+/// The last two are fixed, for a command whose environment is not the proxy's, as under cron.
+fn user_folders() -> impl Iterator<Item = PathBuf> {
+    let user = geteuid();
+    let session = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    let session = session.filter(|folder| folder.is_absolute());
+    let fixed = [
+        format!("/run/user/{user}/evenkeel").into(),
+        format!("/tmp/evenkeel-{user}").into(),
+    ];
+    let session = session.map(|folder| folder.join("evenkeel"));
+    session.into_iter().chain(fixed)
+}
+
+/// Whether `folder` exists, and somebody else could have put a socket in it.
+fn is_foreign(folder: &Path) -> bool {
+    fs::symlink_metadata(folder).is_ok_and(|found| {
+        !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o022 != 0
+    })
+}
+
+fn own_folder() -> io::Result<PathBuf> {
+    let service = Path::new(SERVICE_FOLDER);
+    if service.exists() && !is_foreign(service) {
+        return Ok(service.into());
+    }
+    let mut failure = ErrorKind::NotFound.into();
+    for folder in user_folders() {
+        let error = match DirBuilder::new().mode(0o700).create(&folder) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => error,
+            _ if is_foreign(&folder) => io::Error::other("another user can write there"),
+            _ => return Ok(folder),
+        };
+        failure = at(&folder, error);
+    }
+    Err(failure)
+}
+
+fn at(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}

@@ -1,0 +1,118 @@
+//! The command line's grammar, which is also the source of its help, completions and man page.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+
+use crate::admin::control::BackendName;
+use crate::config::{Backend, Listen};
+use crate::server::pending::sim;
+
+const SIGNALS: &str = "\
+Signals:
+  SIGHUP           reloads the file
+  SIGTERM, SIGINT  finish the work in flight, then exit; a second one exits at once
+  SIGUSR1          reopens the access log
+  SIGUSR2          upgrades the binary";
+
+#[derive(Parser)]
+#[command(name = "evenkeel", version, about, after_help = SIGNALS)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve, from a file or from --listen and --to
+    Run {
+        #[command(flatten)]
+        file: File,
+        /// Serve with no file, on this address, such as :8080
+        #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+        #[arg(requires = "to", conflicts_with = "config", value_parser = trimmed::<Listen>)]
+        listen: Vec<Listen>,
+        /// The backends for --listen, separated by commas
+        #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+        #[arg(requires = "listen", conflicts_with = "config", value_parser = trimmed::<Backend>)]
+        to: Vec<Backend>,
+        /// Balance TCP connections instead of HTTP requests
+        #[arg(long, requires = "listen", conflicts_with = "config")]
+        tcp: bool,
+    },
+    /// Validate a file and the certificates that it names, without binding anything
+    Check(File),
+    /// Show pools and backends: state, why, since when, and load
+    Status {
+        #[command(flatten)]
+        file: File,
+        /// Print JSON, for scripts
+        #[arg(long)]
+        json: bool,
+    },
+    /// Apply the file to the running proxy, and print what changed
+    Reload {
+        #[command(flatten)]
+        file: File,
+        /// Print what would change, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Give a backend no new work, and let its running work finish
+    Drain {
+        #[command(flatten)]
+        file: File,
+        #[command(flatten)]
+        backend: BackendName,
+        /// Show the work that is left, and return when there is none
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Put a drained backend back
+    Enable {
+        #[command(flatten)]
+        file: File,
+        #[command(flatten)]
+        backend: BackendName,
+    },
+    /// Show where a request would go, and why, without sending it
+    Explain {
+        #[command(flatten)]
+        file: File,
+        /// The request's method
+        #[arg(short = 'X', long, default_value = "GET")]
+        method: String,
+        /// A header, as "Name: value"; may be repeated
+        #[arg(short = 'H', long = "header", value_name = "HEADER")]
+        headers: Vec<String>,
+        /// The client's address
+        #[arg(long, value_name = "IP")]
+        from: Option<IpAddr>,
+        /// Such as http://example.com:8080/path; its port picks the frontend
+        url: String,
+    },
+    /// Replace the running binary with the one on disk, losing no request
+    Upgrade(File),
+    /// Compare algorithms in virtual time
+    Simulate(sim::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page, in roff
+    Man,
+    /// Print the configuration file's JSON Schema, for editors
+    Schema,
+}
+
+#[derive(Args)]
+pub struct File {
+    /// The configuration file
+    #[arg(short, long, value_name = "FILE", default_value = "evenkeel.toml")]
+    #[arg(value_hint = ValueHint::FilePath)]
+    pub config: PathBuf,
+}
+
+/// People put a space after a comma.
+fn trimmed<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
+    text.trim().parse()
+}

@@ -1,0 +1,200 @@
+//! From a listening socket to a worker: the connection limit, and an even spread.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::select;
+use http::Version;
+use socket2::{SockRef, Socket};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::workers::{Message, Peer, Station};
+use crate::config::Protocol;
+use crate::failure::{Failure, Reason};
+use crate::net::listen::{BACKLOG, Listener};
+use crate::net::{Buffer, clock};
+use crate::policy::Reply;
+use crate::proxy::{Gate, Permit, Site};
+use crate::telemetry::Entry;
+use crate::time::Time;
+use crate::wire::http1;
+
+/// The pause after `accept` fails for want of descriptors or memory. Clients wait in the queue.
+const PAUSE: Duration = Duration::from_millis(50);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+
+/// How long a connection over the limit waits for a place. By then its request has usually come,
+/// so that the refusal is read as an answer, and not lost to a reset.
+const GRACE: Duration = Duration::from_millis(100);
+const MOST_WAITING: usize = 256;
+
+/// Only so many connections in each window are compared with other workers' loads. When they come
+/// faster, the kernel's hash spreads them well, and a hand-over would only add a wake-up to each.
+const COMPARED_PER_WINDOW: u32 = 64;
+const WINDOW: Duration = Duration::from_millis(100);
+
+pub struct Acceptor {
+    door: Rc<Door>,
+    waiting: JoinSet<()>,
+    window_end: Time,
+    compared: u32,
+    next_complaint: Time,
+}
+
+/// A frontend's entrance on this worker.
+struct Door {
+    station: Rc<Station>,
+    site: Rc<Site>,
+    gate: Arc<Gate>,
+}
+
+impl Acceptor {
+    pub fn new(station: Rc<Station>, site: Rc<Site>) -> Acceptor {
+        let load = station.peers[station.index].load.clone();
+        let door = Door {
+            gate: Gate::new(site.view().plan.occupancy.clone(), load),
+            station,
+            site,
+        };
+        Acceptor {
+            door: Rc::new(door),
+            waiting: JoinSet::new(),
+            window_end: Time::ZERO,
+            compared: 0,
+            next_complaint: Time::ZERO,
+        }
+    }
+
+    /// Accepts until `stop`, and then whatever is still queued.
+    pub async fn run(mut self, socket: Arc<Socket>, stop: impl Future) -> io::Result<()> {
+        let listener = Listener::register(socket)?;
+        select(pin!(stop), pin!(self.accept_for_ever(&listener))).await;
+        // Bounded, because a successor's clients keep coming to the same queue.
+        let queued = (0..=BACKLOG).map_while(|_| listener.accept_now().ok());
+        queued.for_each(|(socket, peer)| self.admit(socket, peer));
+        self.waiting.join_all().await;
+        Ok(())
+    }
+
+    async fn accept_for_ever(&mut self, listener: &Listener) {
+        loop {
+            match listener.accept().await {
+                Ok((socket, peer)) => self.admit(socket, peer),
+                Err(error) => {
+                    self.complain(&error);
+                    sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+
+    fn complain(&mut self, error: &io::Error) {
+        let now = clock::now();
+        if now >= self.next_complaint {
+            self.next_complaint = now + COMPLAINT_INTERVAL;
+            let view = self.door.site.view();
+            let (frontend, reason) = (&*view.plan.settings.name, Reason::LocalResources.name());
+            tracing::error!(frontend, reason, %error, "cannot accept; clients wait in the queue");
+        }
+    }
+
+    fn admit(&mut self, socket: TcpStream, peer: SocketAddr) {
+        let compare = self.should_compare();
+        let door = &self.door;
+        if let Some(other) = compare.then(|| door.less_loaded()).flatten()
+            && let plan = &door.site.view().plan
+            && let gate = Gate::new(plan.occupancy.clone(), other.load.clone())
+            && let Some(permit) = gate.enter(plan.max_connections)
+        {
+            let connection = Message::Connection {
+                frontend: plan.settings.name.clone(),
+                socket,
+                peer,
+                permit,
+            };
+            other.inbox.send(connection).ok();
+        } else if let Some(permit) = door.enter() {
+            serve(&door.site, socket, peer, permit);
+        } else {
+            self.wait_for_a_place(socket, peer);
+        }
+    }
+
+    fn should_compare(&mut self) -> bool {
+        if self.door.station.peers.len() == 1 {
+            return false;
+        }
+        let now = clock::now();
+        if now >= self.window_end {
+            (self.window_end, self.compared) = (now + WINDOW, 0);
+        }
+        self.compared += 1;
+        self.compared <= COMPARED_PER_WINDOW
+    }
+
+    fn wait_for_a_place(&mut self, socket: TcpStream, peer: SocketAddr) {
+        while self.waiting.try_join_next().is_some() {}
+        if self.waiting.len() >= MOST_WAITING {
+            return self.door.refuse(socket, peer);
+        }
+        let door = self.door.clone();
+        self.waiting.spawn_local(async move {
+            sleep(GRACE).await;
+            match door.enter() {
+                Some(permit) => serve(&door.site, socket, peer, permit),
+                None => door.refuse(socket, peer),
+            }
+        });
+    }
+}
+
+impl Door {
+    fn enter(&self) -> Option<Permit> {
+        self.gate.enter(self.site.view().plan.max_connections)
+    }
+
+    /// The worker with the fewest connections, if this one has over an eighth more.
+    fn less_loaded(&self) -> Option<&Peer> {
+        let Station { peers, index, .. } = &*self.station;
+        let loads = peers.iter().map(|peer| (peer.load.get(), peer));
+        let (least, peer) = loads.min_by_key(|(load, _)| *load)?;
+        (peers[*index].load.get() > least + least / 8).then_some(peer)
+    }
+
+    /// Plain HTTP gets a 503. Anything else gets a reset, which no client takes for an empty reply.
+    fn refuse(&self, mut socket: TcpStream, peer: SocketAddr) {
+        let view = self.site.view();
+        let (plan, limit) = (&view.plan, view.plan.max_connections);
+        let cause = format!("the frontend has its max_connections, {limit}");
+        let failure = Failure::new(Reason::LocalResources, cause);
+        view.counters.failure(None, failure.reason);
+        self.site.log().write(&Entry {
+            failure: Some(&failure),
+            ..Entry::new(&plan.settings.name, peer.ip())
+        });
+
+        // The client is being turned away: if it has left already, so much the better.
+        if plan.settings.protocol == Protocol::Http && plan.tls.is_none() {
+            let Reply { mut response, body } = Reply::failure(&failure, false);
+            let mut reply = Buffer::default();
+            http1::write_response(&mut reply, &mut response, Version::HTTP_11, false);
+            reply.extend(&body);
+            let mut request = (&socket).take(plan.settings.max_header_size as u64);
+            io::copy(&mut request, &mut io::sink()).ok();
+            socket.write_all(reply.bytes()).ok();
+        } else {
+            SockRef::from(&socket).set_linger(Some(Duration::ZERO)).ok();
+        }
+    }
+}
+
+/// Tasks contain their own panics. This covers the little that runs before a connection has one.
+pub fn serve(site: &Rc<Site>, socket: TcpStream, peer: SocketAddr, permit: Permit) {
+    catch_unwind(AssertUnwindSafe(|| site.serve(socket, peer, permit))).ok();
+}

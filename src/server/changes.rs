@@ -1,0 +1,186 @@
+//! What differs between two configurations, in the file's own words.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use crate::config::{Action, Backend, Config, Diagnostics, Frontend, Pool, PoolId, Route};
+
+/// Of a pool's backends or a frontend's routes, only so many are named.
+const MOST_NAMED: usize = 20;
+
+/// Notes the fields that differ. It names every field, so a new one does not compile until it is
+/// listed: those `shown` with their values, the `named` alone, and those that are `left` out.
+macro_rules! differences {
+    ($type:ident, $old:expr, $new:expr;
+     shown: $($shown:ident)*; named: $($named:ident)*; left: $($left:ident)*) => {{
+        let $type { $($shown,)* $($named,)* $($left: _,)* } = $old;
+        let mut notes = Vec::<String>::new();
+        $(if *$shown != $new.$shown {
+            notes.push(format!("{} {} -> {}", stringify!($shown), $shown, $new.$shown));
+        })*
+        $(if *$named != $new.$named {
+            notes.push(stringify!($named).into());
+        })*
+        notes
+    }};
+}
+
+/// One line for each thing that is added (`+`), removed (`-`) or changed (`~`).
+pub fn between(old: &Config, new: &Config) -> Vec<String> {
+    let top = differences!(Config, old, new;
+        shown: watch; named: workers admin dns log shutdown; left: frontends pools);
+    let mut lines = Vec::from_iter(changed("settings", top));
+
+    let ids: HashMap<_, _> = new.pools.iter().map(|pool| &pool.name).zip(0..).collect();
+    let same_pool = |id| PoolId(*ids.get(&old.pool(id).name).unwrap_or(&usize::MAX));
+    for pairing in pair(&old.frontends, &new.frontends, |it| &it.name) {
+        match pairing {
+            Added(it) => {
+                let listen = list(&it.listen);
+                lines.push(format!(
+                    "+ frontend {} ({} on {listen})",
+                    it.name, it.protocol
+                ));
+            }
+            Removed(it) => lines.push(format!("- frontend {}", it.name)),
+            Kept(before, after) => lines.extend(frontend(&renumbered(before, same_pool), after)),
+        }
+    }
+    for pairing in pair(&old.pools, &new.pools, |it| &it.name) {
+        match pairing {
+            Added(it) => {
+                let backends = counted(it.backends.len(), "backend");
+                lines.push(format!("+ pool {} ({backends})", it.name));
+            }
+            Removed(it) => lines.push(format!("- pool {}", it.name)),
+            Kept(before, after) => lines.extend(pool(before, after)),
+        }
+    }
+    lines
+}
+
+pub fn report(warnings: &Diagnostics, changes: &[String], verdict: &str) -> String {
+    let warnings = (!warnings.is_empty()).then(|| warnings.styled() + "\n");
+    let parts = warnings.iter().chain(changes).map(String::as_str);
+    Vec::from_iter(parts.chain([verdict])).join("\n")
+}
+
+/// `1 pool`, `2 pools`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn frontend(old: &Frontend, new: &Frontend) -> Vec<String> {
+    let mut notes = differences!(Frontend, old, new;
+        shown: protocol proxy_protocol max_header_size;
+        named: pool max_connections trusted_proxies timeouts tcp_keepalive max_body
+            request_headers response_headers udp tls;
+        left: name listen routes);
+    if old.listen != new.listen {
+        let (before, after) = (list(&old.listen), list(&new.listen));
+        notes.push(format!("listen {before} -> {after}"));
+    }
+    let routes = pair(&old.routes, &new.routes, |it| &it.name);
+    let kept = routes.iter().filter_map(|pairing| match pairing {
+        Kept(before, _) => Some(std::ptr::from_ref(*before)),
+        _ => None,
+    });
+    if !kept.is_sorted() {
+        notes.push("the order of routes".into());
+    }
+    let route = |it: &Route| format!("route {}/{}", new.name, it.name);
+    let routes = routes.into_iter().filter_map(|pairing| match pairing {
+        Added(it) => Some(format!("+ {}", route(it))),
+        Removed(it) => Some(format!("- {}", route(it))),
+        Kept(old, new) => {
+            let notes = differences!(Route, old, new;
+                shown: strip_prefix priority;
+                named: conditions action request_headers response_headers timeouts max_body
+                    rate_limit after_write;
+                left: name);
+            changed(&route(new), notes)
+        }
+    });
+    abridged(&format!("frontend {}", new.name), notes, routes, "route")
+}
+
+fn pool(old: &Pool, new: &Pool) -> Vec<String> {
+    let notes = differences!(Pool, old, new;
+        shown: protocol algorithm choices;
+        named: hash_key hash_key_regex hash_load_factor pin slow_start timeouts tcp_keepalive tls
+            proxy_protocol health passive sticky admission retry;
+        left: name backends);
+    let backend = |it: &Backend| format!("backend {}/{}", new.name, it.name);
+    let backends = pair(&old.backends, &new.backends, |it| &it.name).into_iter();
+    let backends = backends.filter_map(|pairing| match pairing {
+        Added(it) => Some(format!("+ {}", backend(it))),
+        Removed(it) => Some(format!("- {}", backend(it))),
+        Kept(old, new) if old == new => None,
+        Kept(old, new) => {
+            let notes = differences!(Backend, old, new;
+                shown: address weight backup drain; named: ; left: name);
+            changed(&backend(new), notes)
+        }
+    });
+    abridged(&format!("pool {}", new.name), notes, backends, "backend")
+}
+
+/// A frontend as it would be among another configuration's pools, where their order may differ.
+fn renumbered(frontend: &Frontend, same_pool: impl Fn(PoolId) -> PoolId) -> Frontend {
+    let mut frontend = frontend.clone();
+    let renumber = |id: &mut PoolId| *id = same_pool(*id);
+    frontend.pool.iter_mut().for_each(renumber);
+    for route in &mut frontend.routes {
+        match &mut route.action {
+            Action::Pool(id) => renumber(id),
+            Action::Split(shares) => shares.iter_mut().for_each(|it| renumber(&mut it.pool)),
+            Action::Redirect { .. } | Action::Respond { .. } => {}
+        }
+        (route.after_write.iter_mut()).for_each(|it| renumber(&mut it.pool));
+    }
+    frontend
+}
+
+enum Pairing<'a, T> {
+    Added(&'a T),
+    Removed(&'a T),
+    Kept(&'a T, &'a T),
+}
+use Pairing::{Added, Kept, Removed};
+
+/// Matches by name. What is in `new` comes first, in its order.
+fn pair<'a, T>(old: &'a [T], new: &'a [T], name: fn(&T) -> &String) -> Vec<Pairing<'a, T>> {
+    let mut unmatched: foldhash::HashMap<_, _> = old.iter().map(|it| (name(it), it)).collect();
+    let matched = |it| {
+        unmatched
+            .remove(name(it))
+            .map_or(Added(it), |old| Kept(old, it))
+    };
+    let mut pairings: Vec<_> = new.iter().map(matched).collect();
+    let removed = old.iter().filter(|it| unmatched.contains_key(name(it)));
+    pairings.extend(removed.map(Removed));
+    pairings
+}
+
+fn changed(what: &str, notes: Vec<String>) -> Option<String> {
+    (!notes.is_empty()).then(|| format!("~ {what}: {}", notes.join(", ")))
+}
+
+fn abridged(
+    whole: &str,
+    notes: Vec<String>,
+    mut parts: impl Iterator<Item = String>,
+    noun: &str,
+) -> Vec<String> {
+    let mut lines = Vec::from_iter(changed(whole, notes));
+    lines.extend(parts.by_ref().take(MOST_NAMED));
+    if let more @ 1.. = parts.count() {
+        let more = counted(more, &format!("more {noun}"));
+        lines.push(format!("~ {whole}: and {more}"));
+    }
+    lines
+}
+
+fn list(items: &[impl Display]) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(" ")
+}

@@ -1,0 +1,149 @@
+//! Which socket group serves whom, and how that changes with the settings.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+use crate::config::{Config, Frontend, Listen, Protocol};
+use crate::net::listen::{Claim, Group, Transport};
+
+/// How long a group that is about to close waits for the handshakes that are under way.
+const HANDSHAKE_GRACE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Owner {
+    Frontend(String),
+    Admin,
+}
+
+/// An address, and whom it serves.
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub owner: Owner,
+    pub protocol: Protocol,
+    pub group: Group,
+}
+
+impl Binding {
+    fn shares_sockets(&self, other: &Binding) -> bool {
+        let place = |it: &Binding| (it.group.address, it.group.transport);
+        place(self) == place(other) && self.group.listen == other.group.listen
+    }
+
+    /// Whether whatever serves the one can go on serving the other.
+    pub fn continues(&self, other: &Binding) -> bool {
+        self.shares_sockets(other) && self.owner == other.owner && self.protocol == other.protocol
+    }
+
+    /// Sets the options that accepted connections inherit.
+    pub fn tune(&self, config: &Config) {
+        let owns =
+            |it: &&Arc<Frontend>| matches!(&self.owner, Owner::Frontend(name) if *name == it.name);
+        if let Some(frontend) = config.frontends.iter().find(owns)
+            && self.group.transport == Transport::Tcp
+            && let Err(error) = self.group.set_keepalive(frontend.tcp_keepalive)
+        {
+            tracing::warn!(frontend = frontend.name, %error, "cannot set tcp_keepalive");
+        }
+    }
+
+    fn announcement(&self) -> String {
+        let (address, protocol) = (self.group.address, self.protocol);
+        match &self.owner {
+            Owner::Frontend(name) => {
+                format!("listening on {address} (frontend {name}, {protocol})")
+            }
+            Owner::Admin => format!("listening on {address} (admin)"),
+        }
+    }
+}
+
+/// The bindings that `config` calls for. Groups in `held` are kept wherever the address stays,
+/// whoever its owner now is, and are not disturbed if some other address cannot be bound.
+pub fn bind(config: &Config, held: &[Binding], workers: usize) -> Result<Vec<Binding>, Error> {
+    let frontends = config.frontends.iter().flat_map(|frontend| {
+        let owner = || Owner::Frontend(frontend.name.clone());
+        (frontend.listen.iter()).map(move |&listen| (owner(), frontend.protocol, listen))
+    });
+    let admin = (config.admin.listen).map(|listen| (Owner::Admin, Protocol::Http, listen));
+    let wanted: Vec<_> = frontends.chain(admin).collect();
+
+    let mut spare: Vec<&Binding> = held.iter().collect();
+    let mut take = |owner: Option<&Owner>, protocol: Protocol, listen: Listen| {
+        let position = spare.iter().position(|it| {
+            (it.group.listen, it.group.transport) == (listen, protocol.into())
+                && owner.is_none_or(|owner| *owner == it.owner)
+        });
+        position.map(|position| spare.remove(position).group.clone())
+    };
+    // Many can have asked for port 0, so each owner's own groups are found before any is passed on.
+    let own: Vec<_> = (wanted.iter())
+        .map(|(owner, protocol, listen)| take(Some(owner), *protocol, *listen))
+        .collect();
+
+    let mut bindings = Vec::new();
+    for ((owner, protocol, listen), own) in wanted.into_iter().zip(own) {
+        let kept = own.or_else(|| take(None, protocol, listen));
+        let sockets = if owner == Owner::Admin { 1 } else { workers };
+        let group = kept
+            .map_or_else(|| open(listen, protocol.into(), held), Ok)
+            .and_then(|mut group| group.grow(sockets).map(|()| group))
+            .map_err(|error| cannot_listen(&owner, listen, &error))?;
+        bindings.push(Binding {
+            owner,
+            protocol,
+            group,
+        });
+    }
+    Ok(bindings)
+}
+
+fn open(listen: Listen, transport: Transport, held: &[Binding]) -> io::Result<Group> {
+    let overlaps = |Binding { group, .. }: &Binding| {
+        let bound = match group.listen {
+            Listen::Any(_) => Listen::Any(group.address.port()),
+            Listen::At(_) => Listen::At(group.address),
+        };
+        group.transport == transport && bound.overlaps(listen)
+    };
+    let claim = match held.iter().any(overlaps) {
+        true => Claim::Shared,
+        false => Claim::Exclusive,
+    };
+    Group::bind(listen, transport, claim)
+}
+
+fn cannot_listen(owner: &Owner, listen: Listen, error: &io::Error) -> String {
+    let owner = match owner {
+        Owner::Frontend(name) => format!("frontend `{name}`"),
+        Owner::Admin => "`admin.listen`".into(),
+    };
+    let hint = match error.kind() {
+        io::ErrorKind::PermissionDenied => "; a port under 1024 needs CAP_NET_BIND_SERVICE",
+        io::ErrorKind::AddrNotAvailable => "; no interface of this host has that address",
+        _ => "",
+    };
+    format!("cannot listen on {listen} for {owner}: {error}{hint}")
+}
+
+/// Lets the handshakes finish on the groups in `held` that `next` has no use for. After this, their
+/// queues hold every client that believes itself connected.
+pub async fn seal_unused(held: &[Binding], next: &[Binding]) {
+    let sealed = (held.iter())
+        .filter(|old| old.group.transport == Transport::Tcp)
+        .filter(|old| !next.iter().any(|new| new.shares_sockets(old)))
+        .filter(|old| old.group.seal().is_ok())
+        .count();
+    if sealed > 0 {
+        tokio::time::sleep(HANDSHAKE_GRACE).await;
+    }
+}
+
+/// Prints on standard output, in one write. A reader that has left is no reason to stop serving.
+pub fn announce(bindings: Vec<&Binding>) {
+    let text: String = bindings.iter().map(|it| it.announcement() + "\n").collect();
+    io::stdout().write_all(text.as_bytes()).ok();
+}

@@ -1,0 +1,145 @@
+//! From checked settings to a snapshot. State is carried over by name.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::capacity::Descriptors;
+use super::counted;
+use super::source::{Checked, Connectors};
+use crate::balance::{self, Member, Prepared};
+use crate::config::{self, Config};
+use crate::net::clock;
+use crate::policy::Policy;
+use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
+use crate::server::pending::Job;
+use crate::server::pending::Names;
+use crate::telemetry::{FrontendMetrics, PoolMetrics};
+
+/// Each pool's backends, with names resolved as far as they are known.
+pub type Members = Vec<Vec<Member>>;
+
+pub fn members(config: &Config, names: &Names) -> Members {
+    config.pools.iter().map(|it| names.members(it)).collect()
+}
+
+/// What pools are to be given, with the slow work done.
+#[derive(Default)]
+pub struct Commits(Vec<(Arc<balance::Pool>, Prepared)>);
+
+impl Commits {
+    pub fn apply(self) {
+        for (pool, prepared) in self.0 {
+            pool.commit(prepared, clock::now());
+        }
+    }
+}
+
+/// This can be slow, and it changes nothing that serves.
+pub fn build(
+    checked: Checked,
+    members: Members,
+    old: &Snapshot,
+    descriptors: Descriptors,
+) -> (Snapshot, Commits) {
+    let old_frontends: HashMap<_, _> = (old.frontends.iter())
+        .map(|plan| (&plan.settings.name, plan))
+        .collect();
+    let frontend = |(settings, tls): (Arc<config::Frontend>, _)| {
+        let old = old_frontends.get(&settings.name);
+        Arc::new(FrontendPlan {
+            policy: Policy::new(settings.clone(), old.map(|it| &it.policy)),
+            tls,
+            metrics: FrontendMetrics::new(settings.route_names(), old.map(|it| &*it.metrics)),
+            occupancy: old.map(|it| it.occupancy.clone()).unwrap_or_default(),
+            max_connections: descriptors.max_connections(&settings),
+            settings,
+        })
+    };
+    let frontends = checked.config.frontends.into_iter();
+    let frontends = frontends.zip(checked.terminators).map(frontend).collect();
+
+    let old_pools = pools_by_name(old);
+    let pools = checked.config.pools.into_iter().zip(checked.connectors);
+    let pools = pools.map(|(settings, tls)| {
+        let old = old_pools.get(&settings.name).copied();
+        pool(settings, tls, old)
+    });
+    let snapshot = Snapshot {
+        frontends,
+        pools: pools.collect(),
+    };
+    let commits = prepare(&snapshot, members);
+    (snapshot, commits)
+}
+
+fn pool(
+    settings: Arc<config::Pool>,
+    tls: Connectors,
+    old: Option<&Arc<PoolPlan>>,
+) -> Arc<PoolPlan> {
+    let Connectors { traffic, probes } = tls;
+    let (balance, metrics) = match old {
+        Some(old) if old.settings == settings && old.tls == traffic && old.probe_tls == probes => {
+            return old.clone();
+        }
+        Some(old) => (old.balance.clone(), old.metrics.clone()),
+        None => (
+            balance::Pool::empty(settings.clone(), clock::now()),
+            PoolMetrics::new(&settings.name),
+        ),
+    };
+    Arc::new(PoolPlan {
+        settings,
+        balance,
+        tls: traffic,
+        probe_tls: probes,
+        metrics,
+    })
+}
+
+pub fn prepare(snapshot: &Snapshot, members: Members) -> Commits {
+    let prepare = |(plan, members): (&Arc<PoolPlan>, _)| {
+        let prepared = plan.balance.prepare(plan.settings.clone(), members);
+        (plan.balance.clone(), prepared)
+    };
+    Commits(snapshot.pools.iter().zip(members).map(prepare).collect())
+}
+
+/// A line for each pool in which `config` would send clients to other backends than they have.
+pub fn moves(config: &Config, members: Members, old: &Snapshot) -> Vec<String> {
+    let old_pools = pools_by_name(old);
+    let mut lines = Vec::new();
+    for (settings, members) in config.pools.iter().zip(members) {
+        let name = &settings.name;
+        let Some(old) = old_pools.get(name).filter(|old| old.settings != *settings) else {
+            continue;
+        };
+        let prepared = old.balance.prepare(settings.clone(), members);
+        let moved = old.balance.preview(&prepared, clock::now());
+        if let Some(share) = moved.ring_share {
+            let percent = share * 100.0;
+            lines.push(format!(
+                "pool {name}: {percent:.1}% of ring keys would move"
+            ));
+        }
+        if let Some(config::StickyBy::Table(_)) = old.settings.sticky.as_ref().map(|it| &it.by) {
+            let clients = counted(moved.sticky_clients, "sticky client");
+            lines.push(format!("pool {name}: {clients} would move"));
+        }
+    }
+    lines
+}
+
+pub fn probe_jobs(snapshot: &Snapshot) -> impl Iterator<Item = Job> {
+    snapshot.pools.iter().map(|plan| Job {
+        settings: plan.settings.clone(),
+        balance: plan.balance.clone(),
+        tls: plan.probe_tls.clone(),
+    })
+}
+
+fn pools_by_name(snapshot: &Snapshot) -> HashMap<&String, &Arc<PoolPlan>> {
+    let pools = snapshot.pools.iter();
+    pools.map(|plan| (&plan.settings.name, plan)).collect()
+}

@@ -1,0 +1,101 @@
+//! Where settings come from, and the validation that `check`, `run` and `reload` share.
+
+use std::os::unix::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use super::Error;
+use crate::config::{self, AccessLog, Backend, BackendProtocol, Config, Diagnostics};
+use crate::config::{Listen, Loaded, Place, Probe, Protocol};
+use crate::net::tls::{Connector, Terminator};
+use crate::telemetry::Logs;
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    File(PathBuf),
+    Flags(Vec<Listen>, Vec<Backend>, Protocol),
+}
+
+/// Valid settings, and what was read from the files that they name.
+pub struct Checked {
+    pub config: Config,
+    pub warnings: Diagnostics,
+    /// For each of the frontends.
+    pub(super) terminators: Vec<Option<Terminator>>,
+    /// For each of the pools.
+    pub(super) connectors: Vec<Connectors>,
+}
+
+pub(super) struct Connectors {
+    pub traffic: Option<Connector>,
+    pub probes: Option<Connector>,
+}
+
+impl Source {
+    pub(super) fn file(&self) -> Option<&Path> {
+        match self {
+            Source::File(path) => Some(path),
+            Source::Flags(..) => None,
+        }
+    }
+
+    /// Reads files, and so blocks. It binds nothing and creates nothing.
+    pub fn load(&self) -> Result<Checked, Error> {
+        let Loaded {
+            config,
+            warnings: mut report,
+        } = match self {
+            Source::File(path) => config::load(path),
+            Source::Flags(listen, to, protocol) => config::from_flags(listen, to, *protocol),
+        }?;
+        let terminators = (config.frontends.iter())
+            .map(|frontend| Terminator::load(frontend, &mut report))
+            .collect();
+        let connectors = (config.pools.iter())
+            .map(|pool| Connectors::load(pool, &mut report))
+            .collect();
+        if let (Err(error), AccessLog::File(file)) = (Logs::check(&config.log), &config.log.access)
+        {
+            report.push(file.place.error(error.to_string()));
+        }
+        if let Some(Err(cause)) = config.admin.socket.as_deref().map(check_socket) {
+            report.push(Place::default().error(cause));
+        }
+        if report.has_errors() {
+            return Err(report.into());
+        }
+        Ok(Checked {
+            config,
+            warnings: report,
+            terminators,
+            connectors,
+        })
+    }
+}
+
+impl Connectors {
+    fn load(pool: &config::Pool, report: &mut Diagnostics) -> Connectors {
+        let traffic = (pool.tls.as_ref()).and_then(|it| Connector::load(it, pool.protocol, report));
+        let probes = pool.health.as_ref().and_then(|health| {
+            // A fault in the pool's own settings has been reported once already.
+            if health.tls == pool.tls && traffic.is_none() {
+                return None;
+            }
+            let protocol = match health.probe {
+                Probe::Grpc { .. } => BackendProtocol::Http2,
+                _ => pool.protocol,
+            };
+            Connector::load(health.tls.as_ref()?, protocol, report)
+        });
+        Connectors { traffic, probes }
+    }
+}
+
+fn check_socket(path: &Path) -> Result<(), String> {
+    let unusable = |cause| format!("`admin.socket` cannot be {}: {cause}", path.display());
+    let path = std::path::absolute(path).map_err(|error| unusable(error.to_string()))?;
+    SocketAddr::from_pathname(&path).map_err(|_| unusable("the path is too long".into()))?;
+    match path.parent().is_some_and(Path::is_dir) {
+        true => Ok(()),
+        false => Err(unusable("its folder does not exist".into())),
+    }
+}

@@ -1,0 +1,225 @@
+//! The worker threads, and the orders that the control thread gives them.
+//!
+//! A worker takes its orders in sequence, and connections handed over by its peers come through
+//! the same queue. The control thread waits until *all* workers have carried out one order before
+//! it gives the next. So a connection that was accepted for a frontend always reaches its worker
+//! while that worker knows the frontend.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use futures_util::future::join_all;
+use tokio::runtime::LocalRuntime;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{self, spawn_local};
+
+use super::accept::Acceptor;
+use super::listeners::{Binding, Owner};
+use crate::net::listen::Transport;
+use crate::proxy::{Occupancy, Permit, Snapshot, Worker};
+use crate::server::pending::udp;
+use crate::telemetry::Logs;
+
+#[derive(Clone)]
+pub enum Order {
+    /// Empty the accept queues of all other bindings, and let go of them.
+    KeepOnly(Arc<[Binding]>),
+    Apply(Arc<Snapshot>),
+    /// Serve those of these bindings that are not served yet.
+    Serve(Arc<[Binding]>),
+    /// Have sessions check whether their backend was cut.
+    Wake,
+    /// Carried out when no connection is left.
+    Drain,
+    /// Cut what is left, and end the thread.
+    Exit,
+}
+
+pub enum Message {
+    /// The sender is dropped once the order has been carried out.
+    Order(Order, mpsc::Sender<()>),
+    Connection {
+        frontend: String,
+        socket: TcpStream,
+        peer: SocketAddr,
+        permit: Permit,
+    },
+}
+
+/// What every thread knows of a worker.
+pub struct Peer {
+    pub inbox: mpsc::UnboundedSender<Message>,
+    pub load: Occupancy,
+}
+
+#[derive(Clone)]
+pub struct Workers(Arc<[Peer]>);
+
+impl Workers {
+    /// `on_panic` is told of a panic outside any task, which ends that worker.
+    pub async fn spawn(
+        count: usize,
+        logs: &Logs,
+        on_panic: impl Fn() + Clone + Send + 'static,
+    ) -> io::Result<(Workers, Vec<JoinHandle<()>>)> {
+        let new = |_| {
+            let (inbox, messages) = mpsc::unbounded_channel();
+            let load = Occupancy::default();
+            (Peer { inbox, load }, messages)
+        };
+        let (peers, queues): (Vec<_>, Vec<_>) = (0..count).map(new).unzip();
+        let peers = Arc::<[Peer]>::from(peers);
+        let mut threads = Vec::new();
+        for (index, messages) in queues.into_iter().enumerate() {
+            let (peers, logs, on_panic) = (peers.clone(), logs.clone(), on_panic.clone());
+            let (started, outcome) = oneshot::channel();
+            let work = move || match LocalRuntime::new() {
+                Err(error) => drop(started.send(Err(error))),
+                Ok(runtime) => {
+                    started.send(Ok(())).ok();
+                    let worker = runtime.block_on(work(index, peers, logs, messages));
+                    // Connections that are cut write their last log lines as they are dropped.
+                    drop(runtime);
+                    worker.flush_log();
+                }
+            };
+            let guarded =
+                move || catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| on_panic());
+            let named = thread::Builder::new().name(format!("worker {index}"));
+            threads.push(named.spawn(guarded)?);
+            outcome.await.map_err(io::Error::other)??;
+        }
+        Ok((Workers(peers), threads))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn connections(&self) -> usize {
+        self.0.iter().map(|peer| peer.load.get()).sum()
+    }
+
+    /// Gives the order at once. The future ends when every worker has carried it out.
+    pub fn order(&self, order: Order) -> impl Future<Output = ()> + use<> {
+        let (busy, mut all_done) = mpsc::channel(1);
+        for peer in self.0.iter() {
+            let message = Message::Order(order.clone(), busy.clone());
+            peer.inbox.send(message).ok();
+        }
+        async move { while all_done.recv().await.is_some() {} }
+    }
+}
+
+/// A worker's tasks for its share of one binding's sockets.
+struct Served {
+    binding: Binding,
+    stops: Vec<oneshot::Sender<()>>,
+    tasks: Vec<task::JoinHandle<()>>,
+}
+
+/// One worker thread's own state.
+pub struct Station {
+    pub index: usize,
+    pub peers: Arc<[Peer]>,
+    pub worker: Rc<Worker>,
+}
+
+async fn work(
+    index: usize,
+    peers: Arc<[Peer]>,
+    logs: Logs,
+    mut messages: mpsc::UnboundedReceiver<Message>,
+) -> Rc<Worker> {
+    let worker = Worker::new(logs.access_writer());
+    let station = Rc::new(Station {
+        index,
+        peers,
+        worker: worker.clone(),
+    });
+    let mut served = Vec::<Served>::new();
+    while let Some(message) = messages.recv().await {
+        let (order, busy) = match message {
+            Message::Order(order, busy) => (order, busy),
+            Message::Connection {
+                frontend,
+                socket,
+                peer,
+                permit,
+            } => {
+                if let Some(site) = worker.site(&frontend) {
+                    super::accept::serve(&site, socket, peer, permit);
+                }
+                continue;
+            }
+        };
+        match order {
+            Order::KeepOnly(kept) => {
+                let gone = |it: &mut Served| !kept.iter().any(|kept| kept.continues(&it.binding));
+                let ending = served.extract_if(.., gone).flat_map(|it| {
+                    drop(it.stops);
+                    it.tasks
+                });
+                let ending = join_all(ending);
+                spawn_local(async move { drop((ending.await, busy)) });
+            }
+            Order::Apply(snapshot) => worker.apply(&snapshot),
+            Order::Serve(bindings) => {
+                for binding in bindings.iter() {
+                    if !served.iter().any(|it| it.binding.continues(binding)) {
+                        served.extend(station.serve(binding));
+                    }
+                }
+            }
+            Order::Wake => worker.wake_all(),
+            Order::Drain => {
+                let worker = worker.clone();
+                spawn_local(async move {
+                    worker.drain().await;
+                    drop(busy);
+                });
+            }
+            Order::Exit => break,
+        }
+    }
+    worker
+}
+
+impl Station {
+    fn serve(self: &Rc<Station>, binding: &Binding) -> Option<Served> {
+        let Owner::Frontend(name) = &binding.owner else {
+            return None;
+        };
+        let site = self.worker.site(name)?;
+        // A predecessor with more workers leaves more sockets than there are workers now.
+        let share = binding.group.sockets.iter().skip(self.index);
+        let start = |socket: &Arc<socket2::Socket>| {
+            let (stop, stopped) = oneshot::channel();
+            let stopped = async { stopped.await.unwrap_or_default() };
+            let (station, site, socket) = (self.clone(), site.clone(), socket.clone());
+            let (transport, address) = (binding.group.transport, binding.group.address);
+            let serve = async move {
+                match transport {
+                    Transport::Tcp => Acceptor::new(station, site).run(socket, stopped).await,
+                    Transport::Udp => udp::serve(site, socket.try_clone()?.into(), stopped).await,
+                }
+            };
+            let task = spawn_local(async move {
+                if let Err(error) = serve.await {
+                    tracing::error!(%address, %error, "cannot serve on a listening socket");
+                }
+            });
+            (stop, task)
+        };
+        let (stops, tasks) = share.step_by(self.peers.len()).map(start).unzip();
+        Some(Served {
+            binding: binding.clone(),
+            stops,
+            tasks,
+        })
+    }
+}
