@@ -69,16 +69,6 @@ impl Probes {
     pub fn follow(&mut self, _: impl Iterator<Item = Job>) {}
 }
 
-pub mod udp {
-    pub async fn serve(
-        _: std::rc::Rc<crate::proxy::Site>,
-        _: std::net::UdpSocket,
-        _: impl Future,
-    ) -> std::io::Result<()> {
-        Err(std::io::Error::other("UDP is not built yet"))
-    }
-}
-
 pub mod sim {
     #[derive(clap::Args)]
     pub struct Args {}

@@ -20,8 +20,8 @@ use tokio::task::{self, spawn_local};
 use super::accept::Acceptor;
 use super::listeners::{Binding, Owner};
 use crate::net::listen::Transport;
+use crate::proxy::udp;
 use crate::proxy::{Occupancy, Permit, Snapshot, Worker};
-use crate::server::pending::udp;
 use crate::telemetry::Logs;
 
 #[derive(Clone)]

@@ -204,8 +204,10 @@ impl Link {
     /// Adds the backend's replies to `batch`, bound for `path`, and says where they are.
     pub fn receive(ready: Readable<'_>, path: Path, batch: &mut Batch) -> io::Result<Range<usize>> {
         let (start, calls) = (batch.held.len(), &mut batch.link_calls);
-        ready.receive(calls, &mut batch.slots, &mut batch.held, |_, _| path)?;
-        Ok(start..batch.held.len())
+        match ready.receive(calls, &mut batch.slots, &mut batch.held, |_, _| path) {
+            Err(error) if !is_about_one_datagram(&error) => Err(error),
+            _ => Ok(start..batch.held.len()),
+        }
     }
 
     /// Fails only if the backend cannot be reached.
@@ -224,11 +226,15 @@ impl Link {
     }
 }
 
-/// Counts a datagram as gone if the fault is its own size or a full queue.
-fn or_dropped(sent: io::Result<usize>) -> io::Result<usize> {
+/// Its size, for the socket or for some router on the way, or a full queue.
+fn is_about_one_datagram(error: &io::Error) -> bool {
     use nix::libc::{EAGAIN, EMSGSIZE, ENOBUFS};
+    matches!(error.raw_os_error(), Some(EAGAIN | EMSGSIZE | ENOBUFS))
+}
+
+fn or_dropped(sent: io::Result<usize>) -> io::Result<usize> {
     match sent {
-        Err(error) if matches!(error.raw_os_error(), Some(EAGAIN | EMSGSIZE | ENOBUFS)) => Ok(1),
+        Err(error) if is_about_one_datagram(&error) => Ok(1),
         sent => sent,
     }
 }
