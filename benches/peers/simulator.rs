@@ -21,7 +21,7 @@ pub fn cells(scenario: &str, row: Option<&str>, real: &Report) -> Result<[String
     );
     let json = output(Kind::Evenkeel.program().args(["simulate", &file, "--json"]))?;
     let results: serde_json::Value = serde_json::from_str(&json)?;
-    let mut rows = results["results"].as_array().into_iter().flatten();
+    let mut rows = results["rows"].as_array().into_iter().flatten();
     let row = rows
         .find(|row| row["name"] == name)
         .ok_or(format!("{file} has no row {name:?}"))?;

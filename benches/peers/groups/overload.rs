@@ -70,7 +70,7 @@ pub fn cases() -> Vec<Case> {
             Kind::Evenkeel,
             &[],
             None,
-            Some("no admission"),
+            Some("no_admission"),
         ),
         case(
             "fixed",
