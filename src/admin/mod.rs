@@ -1,3 +1,18 @@
-//! The `admin` module.
+//! What an operator sees of a running proxy, and the ways in.
 
+mod cells;
 pub mod control;
+mod explain;
+mod http;
+mod metrics;
+mod page;
+mod shares;
+mod state;
+mod status;
+mod table;
+mod url;
+
+pub use explain::{Question, explain};
+pub use http::serve;
+pub use state::State;
+pub use status::Status;

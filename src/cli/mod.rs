@@ -9,9 +9,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+use crate::admin::Question;
 use crate::admin::control::{self, Reply, Request};
 use crate::config::{self, Protocol};
-use crate::server::pending::admin::Question;
 use crate::server::pending::sim;
 use crate::server::{self, Error, Source, counted};
 use args::{Cli, Command};

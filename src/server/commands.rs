@@ -12,8 +12,8 @@ use tracing::warn;
 
 use super::{Error, Source, backends, blocking};
 use crate::admin::control::{BackendName, Caller, ControlSocket, Reply, Request};
+use crate::admin::{self, State};
 use crate::config::Config;
-use crate::server::pending::admin::{self, State};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
 

@@ -32,15 +32,15 @@ use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{error, info, warn};
 
+use crate::admin;
 use crate::admin::control::ControlSocket;
 use crate::balance;
 use crate::config::{Config, Diagnostics};
 use crate::net::clock;
 use crate::proxy::Snapshot;
-use crate::server::pending::Names;
-use crate::server::pending::Probes;
-use crate::server::pending::admin;
 use crate::telemetry::Logs;
+use crate::upstream::dns::Names;
+use crate::upstream::probe::Probes;
 use capacity::Descriptors;
 pub use changes::counted;
 use commands::{Change, Desk, Errand};
@@ -142,7 +142,7 @@ impl Server {
         let failing = stop.clone();
         let (workers, threads) = Workers::spawn(count, &logs, move || failing.fail()).await?;
         let control = commands::open_socket(&source, &config, inherited_control)?;
-        let state = admin::State::new(logs.clone(), snapshot.clone());
+        let state = admin::State::new(logs.clone(), snapshot.clone(), names.problems());
         let (desk, errands) = Desk::new(state.clone());
         let mut reception = JoinSet::new();
         if let Some(control) = &control {

@@ -12,9 +12,9 @@ use crate::config::{self, Config};
 use crate::net::clock;
 use crate::policy::Policy;
 use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
-use crate::server::pending::Job;
-use crate::server::pending::Names;
 use crate::telemetry::{FrontendMetrics, PoolMetrics};
+use crate::upstream::dns::Names;
+use crate::upstream::probe::Job;
 
 /// Each pool's backends, with names resolved as far as they are known.
 pub type Members = Vec<Vec<Member>>;

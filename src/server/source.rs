@@ -4,10 +4,11 @@ use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use super::Error;
-use crate::config::{self, AccessLog, Backend, BackendProtocol, Config, Diagnostics};
-use crate::config::{Listen, Loaded, Place, Probe, Protocol};
+use crate::config::{self, AccessLog, Backend, Config, Diagnostics};
+use crate::config::{Listen, Loaded, Place, Protocol};
 use crate::net::tls::{Connector, Terminator};
 use crate::telemetry::Logs;
+use crate::upstream::probe;
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -80,11 +81,7 @@ impl Connectors {
             if health.tls == pool.tls && traffic.is_none() {
                 return None;
             }
-            let protocol = match health.probe {
-                Probe::Grpc { .. } => BackendProtocol::Http2,
-                _ => pool.protocol,
-            };
-            Connector::load(health.tls.as_ref()?, protocol, report)
+            Connector::load(health.tls.as_ref()?, probe::protocol(pool), report)
         });
         Connectors { traffic, probes }
     }

@@ -26,6 +26,7 @@ mod program;
 mod protocol;
 mod proxy;
 mod rig;
+mod status;
 mod tls;
 mod wait;
 mod wire;

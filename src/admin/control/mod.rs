@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use crate::server::pending::admin::Question;
+use crate::admin::Question;
 pub use socket::{ControlSocket, connect};
 
 const LONGEST_REQUEST: u64 = 4 << 20;

@@ -1,0 +1,202 @@
+//! The status report in words, the same in the terminal and on the page.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use super::status::{Backend, Frontend, Pool, Status};
+use crate::balance::State;
+
+/// Up to this many backends are seen at once, so they keep the order of the file.
+pub const GLANCE: usize = 20;
+
+/// In order of urgency.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tone {
+    Bad,
+    Wary,
+    Good,
+}
+
+pub struct Column<Row> {
+    pub title: &'static str,
+    pub is_number: bool,
+    pub cell: fn(&Row) -> String,
+}
+
+const fn text<Row>(title: &'static str, cell: fn(&Row) -> String) -> Column<Row> {
+    Column {
+        title,
+        is_number: false,
+        cell,
+    }
+}
+
+const fn number<Row>(title: &'static str, cell: fn(&Row) -> String) -> Column<Row> {
+    Column {
+        title,
+        is_number: true,
+        cell,
+    }
+}
+
+pub const STATE: &str = "State";
+pub const SHARE: &str = "Share";
+const ADDRESS: &str = "Address";
+
+pub static FRONTEND_COLUMNS: [Column<Frontend>; 7] = [
+    text("Frontend", |it| it.name.clone()),
+    text("Protocol", |it| {
+        format!("{}{}", it.protocol, if it.tls { ", tls" } else { "" })
+    }),
+    number("Open", |it| {
+        format!("{}/{}", it.traffic.connections_active, it.max_connections)
+    }),
+    number("Accepted", |it| it.traffic.connections_total.to_string()),
+    number("Received", |it| {
+        ByteSize(it.traffic.received_bytes).to_string()
+    }),
+    number("Sent", |it| ByteSize(it.traffic.sent_bytes).to_string()),
+    text("Listens on", |it| it.listen.join(", ")),
+];
+
+static BACKEND_COLUMNS: [Column<Backend>; 11] = [
+    text("Backend", |it| it.name.clone()),
+    text(ADDRESS, |it| it.address.clone()),
+    text(STATE, |it| it.state.to_string()),
+    number("For", |it| age(it.since_seconds)),
+    number("Weight", |it| it.weight.to_string()),
+    number("Active", |it| match it.limit {
+        Some(limit) => format!("{}/{limit}", it.active),
+        None => it.active.to_string(),
+    }),
+    number(SHARE, |it| {
+        it.share
+            .map_or("-".into(), |share| format!("{:.1}%", share * 100.0))
+    }),
+    number("Latency", |it| it.latency_seconds.map_or("-".into(), brief)),
+    number("Picked", |it| it.selected.to_string()),
+    number("Failed", |it| it.failures.to_string()),
+    text("Why", |it| {
+        let notes = [
+            (it.backup, "backup"),
+            (it.warming, "slow start"),
+            (true, &it.cause),
+        ];
+        Vec::from_iter(
+            notes
+                .into_iter()
+                .filter_map(|(holds, note)| holds.then_some(note)),
+        )
+        .join("; ")
+    }),
+];
+
+impl Status {
+    pub(super) fn summary(&self) -> String {
+        let (version, pid, uptime) = (self.version, self.pid, age(self.uptime_seconds));
+        format!("version {version}, process {pid}, running for {uptime}")
+    }
+
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        let stopping = (!self.ready).then(|| "Shutting down".to_owned());
+        let refused = self.reloads.last_error.as_ref().map(|error| {
+            let first_line = error.lines().next().unwrap_or("");
+            format!("The last reload was refused: {first_line}")
+        });
+        stopping.into_iter().chain(refused)
+    }
+}
+
+impl Pool {
+    /// Such as "2 of 3 up".
+    pub(super) fn health(&self) -> (Tone, String) {
+        let members = self.backends.iter().filter(|it| it.state != State::Removed);
+        let up = members.clone().filter(|it| it.state == State::Up).count();
+        let all = members.count();
+        let tone = match up {
+            0 => Tone::Bad,
+            _ if up < all => Tone::Wary,
+            _ => Tone::Good,
+        };
+        (tone, format!("{up} of {all} up"))
+    }
+
+    pub(super) fn summary(&self) -> String {
+        let active: u64 = self.backends.iter().map(|it| u64::from(it.active)).sum();
+        let mut parts = vec![self.algorithm.to_owned(), format!("{active} active")];
+        parts.push(
+            match (self.queue_length, brief(self.queue_oldest_seconds)) {
+                (0, _) => "queue empty".into(),
+                (waiting, oldest) => format!("{waiting} in the queue, the oldest for {oldest}"),
+            },
+        );
+        if self.sticky_entries > 0 {
+            parts.push(format!("{} sticky", self.sticky_entries));
+        }
+        parts.join(", ")
+    }
+
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        let unresolved = self.unresolved.iter();
+        unresolved.map(|it| format!("{} does not resolve: {}", it.name, it.cause))
+    }
+
+    /// Addresses are left out where the names show them.
+    pub(super) fn columns(&self) -> Vec<&'static Column<Backend>> {
+        let shown = self
+            .backends
+            .iter()
+            .all(|it| it.name.ends_with(&it.address));
+        let columns = BACKEND_COLUMNS.iter();
+        columns
+            .filter(|it| !(shown && it.title == ADDRESS))
+            .collect()
+    }
+
+    /// In a long list, trouble comes first.
+    pub(super) fn rows(&self) -> Vec<&Backend> {
+        let mut rows = Vec::from_iter(&self.backends);
+        if rows.len() > GLANCE {
+            rows.sort_by_key(|backend| backend.tone());
+        }
+        rows
+    }
+}
+
+impl Backend {
+    pub(super) fn tone(&self) -> Tone {
+        match self.state {
+            State::Up => Tone::Good,
+            State::Down | State::Ejected => Tone::Bad,
+            State::Pending | State::Trial | State::Drained | State::Removed => Tone::Wary,
+        }
+    }
+}
+
+/// The two largest units.
+fn age(seconds: u64) -> String {
+    let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86_400);
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{minutes}m {}s", seconds % 60),
+        3600..86_400 => format!("{hours}h {}m", minutes % 60),
+        _ => format!("{days}d {}h", hours % 24),
+    }
+}
+
+fn brief(seconds: f64) -> String {
+    format!("{:.1?}", Duration::from_secs_f64(seconds))
+}
+
+/// Text that cannot break a line or steer a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character.is_control() {
+            true => safe.extend(character.escape_default()),
+            false => safe.push(character),
+        }
+    }
+    safe
+}

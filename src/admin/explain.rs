@@ -1,0 +1,252 @@
+//! `evenkeel explain`: where a request would go and why, asked of the code that serves.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::cells::printable;
+use super::url::{Url, describe};
+use crate::balance::{self, Verdict};
+use crate::config::{Algorithm, Key, PoolId, Protocol, StickyBy};
+use crate::message::{Name, Request};
+use crate::net::clock;
+use crate::policy::{self, Client, Forward, Outcome};
+use crate::proxy::Snapshot;
+use crate::wire::http1;
+
+/// A list of routes or backends is cut after this many.
+const MAX_LISTED: usize = 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub method: String,
+    /// Its scheme is `http`, `https`, `tcp` or `udp`.
+    pub url: String,
+    /// Each as `Name: value`.
+    pub headers: Vec<String>,
+    pub from: Option<IpAddr>,
+}
+
+/// Changes nothing: no counter, sticky entry, rotation or rate limit.
+pub fn explain(snapshot: &Snapshot, question: &Question) -> Result<String, String> {
+    let url = Url::parse(question.url.trim())?;
+    let frontend = url.frontend(snapshot)?;
+    let settings = &frontend.settings;
+    let client = Client {
+        local_port: url.port,
+        tls: settings.tls.is_some(),
+        ..Client::new(
+            question
+                .from
+                .unwrap_or(Ipv4Addr::LOCALHOST.into())
+                .to_canonical(),
+        )
+    };
+    let mut request = (settings.protocol == Protocol::Http)
+        .then(|| question.request(&url))
+        .transpose()?;
+    let host = url.authority.host().to_ascii_lowercase();
+    // A client sends no server name for an address.
+    let server_name = Some(&*host).filter(|_| url.scheme == "https" && url.ip().is_none());
+    let routed = match &mut request {
+        Some(request) => frontend.policy.explain(request, &client, SystemTime::now()),
+        None => frontend.policy.explain_stream(server_name, client.peer),
+    };
+
+    let mut report = Report {
+        snapshot,
+        lines: Vec::new(),
+        client: routed.client_ip,
+        request,
+        server_name,
+    };
+    report.say("frontend", describe(frontend));
+    report.say("client", routed.client_ip);
+    let earlier = settings.routes.iter().zip(&routed.passed_over);
+    report.list(
+        "not route",
+        earlier.map(|(route, why)| format!("{}: {why}", route.name)),
+    );
+    match (settings.routes.get(routed.route), &routed.outcome) {
+        (Some(route), _) => report.say("route", &route.name),
+        (None, Outcome::Forward(_)) => {
+            report.say("route", "none matches, so the frontend's pool serves")
+        }
+        (None, _) => {}
+    }
+    report.outcome(routed.outcome);
+    Ok(report.lines.join("\n"))
+}
+
+struct Report<'a> {
+    snapshot: &'a Snapshot,
+    lines: Vec<String>,
+    client: IpAddr,
+    /// As the backend would get it.
+    request: Option<Request>,
+    server_name: Option<&'a str>,
+}
+
+impl Report<'_> {
+    fn say(&mut self, label: &str, text: impl ToString) {
+        self.lines
+            .push(format!("{label:<12} {}", printable(&text.to_string())));
+    }
+
+    fn list(&mut self, label: &str, items: impl ExactSizeIterator<Item = String>) {
+        let more = items.len().saturating_sub(MAX_LISTED);
+        items
+            .take(MAX_LISTED)
+            .for_each(|item| self.say(label, item));
+        if more > 0 {
+            self.say("", format!("and {more} more"));
+        }
+    }
+
+    fn outcome(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Refuse(failure) if self.request.is_some() => {
+                self.say(
+                    "refused",
+                    format!("{} {failure}", policy::status(failure.reason).as_u16()),
+                );
+            }
+            Outcome::Refuse(failure) => self.say("refused", failure),
+            Outcome::Reply(reply) => {
+                self.say(
+                    "reply",
+                    format!("{}, from the proxy itself", reply.response.status),
+                );
+                if let Some(location) = reply.response.fields.named(b"location").next() {
+                    self.say("location", String::from_utf8_lossy(location));
+                }
+            }
+            Outcome::Forward(forward) => self.forward(&forward, &[(forward.pool, String::new())]),
+            Outcome::AfterWrite(forward) => {
+                self.forward(&forward, &[(forward.pool, ", by after_write".into())]);
+            }
+            Outcome::Split(forward, shares) => {
+                let total: f64 = shares.iter().map(|it| f64::from(it.weight)).sum();
+                let percent = |weight| 100.0 * f64::from(weight) / total;
+                let pools = shares.iter().map(|it| {
+                    (
+                        it.pool,
+                        format!(", for {:.1}% of requests", percent(it.weight)),
+                    )
+                });
+                self.forward(&forward, &Vec::from_iter(pools));
+            }
+        }
+    }
+
+    fn forward(&mut self, forward: &Forward, pools: &[(PoolId, String)]) {
+        if let Some(request) = &self.request {
+            let target = String::from_utf8_lossy(request.target());
+            self.say("sent as", format!("{} {target}", request.method));
+        }
+        for (id, note) in pools {
+            let settings = &self.snapshot.pools[id.0].settings;
+            self.say(
+                "pool",
+                format!("{} ({}){note}", settings.name, settings.algorithm),
+            );
+            self.pool(*id, forward);
+        }
+    }
+
+    fn pool(&mut self, id: PoolId, forward: &Forward) {
+        let plan = &self.snapshot.pools[id.0];
+        let (settings, request) = (&plan.settings, self.request.as_ref());
+        let value = |key: &Key| match request {
+            Some(request) => policy::key(key, request),
+            None => self
+                .server_name
+                .filter(|_| *key == Key::Host)
+                .map(|it| it.as_bytes().into()),
+        };
+        let hash_key = value(&settings.hash_key);
+        let sticky_key = settings
+            .sticky
+            .as_ref()
+            .and_then(|sticky| match &sticky.by {
+                StickyBy::Table(key) => value(key),
+                StickyBy::Cookie { name, .. } => policy::cookie(request?, name).map(Into::into),
+            });
+        let asked = balance::Request {
+            hash_key: hash_key.as_deref(),
+            sticky_key: sticky_key.as_deref(),
+            priority: forward.priority,
+            ..balance::Request::new(self.client)
+        };
+        let found = plan.balance.explain(&asked, clock::now());
+
+        match (found.key, settings.algorithm) {
+            (Some(key), Algorithm::IpHash) => self.say("key", format!("{} = {key}", Key::ClientIp)),
+            (Some(key), _) => self.say("key", format!("{} = {key}", settings.hash_key)),
+            (None, Algorithm::ConsistentHash) => {
+                self.say("key", format!("{} is absent", settings.hash_key))
+            }
+            (None, _) => {}
+        }
+        if let Some(sticky) = &settings.sticky {
+            let by = match &sticky.by {
+                StickyBy::Table(key) => format!("entry for its {key}"),
+                StickyBy::Cookie { name, .. } => format!("{name} cookie"),
+            };
+            match found.sticky {
+                Some(backend) => self.say("sticky", format!("{backend}, by the {by}")),
+                None => self.say("sticky", format!("no {by}")),
+            }
+        }
+        for (label, backend) in [
+            ("pinned to", found.pinned),
+            ("ring owner", found.ring_owner),
+        ] {
+            backend
+                .into_iter()
+                .for_each(|backend| self.say(label, backend));
+        }
+        let passed_over = found.passed_over.into_iter();
+        self.list(
+            "passed over",
+            passed_over.map(|(name, why)| format!("{name}: {why}")),
+        );
+        match found.verdict {
+            Verdict::Pick(backend) => self.say("backend", backend),
+            Verdict::Candidates(backends) => self.list("candidate", backends.into_iter()),
+            Verdict::Wait(what) => self.say("waits for", what),
+            Verdict::Refuse(cause) => self.say("refused", cause),
+        }
+    }
+}
+
+impl Question {
+    /// Goes through the parser that clients meet, so that it is read as theirs would be.
+    fn request(&self, url: &Url) -> Result<Request, String> {
+        let mut lines = vec![format!("{} {} HTTP/1.1", self.method.trim(), url.target)];
+        for header in &self.headers {
+            let (name, value) = header
+                .split_once(':')
+                .ok_or_else(|| format!("write the header {header:?} as \"Name: value\""))?;
+            lines.push(format!("{}:{value}", name.trim()));
+        }
+        let is_host = |line: &String| {
+            line.split(':')
+                .next()
+                .and_then(|it| Name::recognise(it.as_bytes()))
+                == Some(Name::Host)
+        };
+        if !lines.iter().any(is_host) {
+            lines.push(format!("Host: {}", url.authority));
+        }
+        if lines.iter().any(|line| line.contains(['\r', '\n'])) {
+            return Err("a method or a header cannot hold a line break".into());
+        }
+        match http1::parse_request((lines.join("\r\n") + "\r\n\r\n").as_bytes()) {
+            Ok(Some(parsed)) => Ok(parsed.head),
+            Ok(None) => Err("the request is incomplete".into()),
+            Err(broken) => Err(format!("this request would be refused: {broken}")),
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! `/metrics`: the workers' counts and the pools' state, summed when they are asked for.
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use prometheus::TextEncoder;
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+
+use super::State;
+use crate::balance::{self, BackendReport, PoolReport};
+use crate::net::clock;
+use crate::proxy::{FrontendPlan, PoolPlan};
+use crate::telemetry::{BUCKETS, Distribution};
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+macro_rules! families {
+    ($($name:ident: $kind:ident $help:literal,)*) => {
+        struct Families {
+            $($name: Family,)*
+        }
+
+        impl Families {
+            fn new() -> Families {
+                Families {
+                    $($name: Family::new(
+                        concat!("evenkeel_", stringify!($name)),
+                        MetricType::$kind,
+                        $help,
+                    ),)*
+                }
+            }
+
+            fn finish(self) -> Vec<MetricFamily> {
+                vec![$(self.$name.0,)*]
+            }
+        }
+    };
+}
+
+families! {
+    requests_total: COUNTER "Finished HTTP requests.",
+    request_duration_seconds: HISTOGRAM "From a request's head to the end of its reply.",
+    failures_total: COUNTER "Requests, sessions and flows that failed, after any retries.",
+    connections_active: GAUGE "Open client connections and UDP flows.",
+    connections_total: COUNTER "Accepted client connections and UDP flows.",
+    received_bytes_total: COUNTER "Bytes from clients.",
+    sent_bytes_total: COUNTER "Bytes to clients.",
+    certificate_expiry_timestamp_seconds: GAUGE "When a certificate that is being served expires.",
+    backends: GAUGE "How many of a pool's backends are in each state.",
+    backend_up: GAUGE "1 if the backend is healthy and not drained.",
+    backend_active: GAUGE "Work in flight on the backend.",
+    backend_selected_total: COUNTER "Attempts that were given to the backend.",
+    backend_failures_total: COUNTER "Attempts that failed by the backend's fault.",
+    backend_response_seconds: HISTOGRAM "From choosing a backend to its reply's head or its TCP accept.",
+    queue_wait_seconds: HISTOGRAM "Time in the queue, of work that had to wait.",
+    queue_length: GAUGE "Work that is waiting for a backend.",
+    queue_oldest_seconds: GAUGE "How long the oldest waiter has waited.",
+    retries_total: COUNTER "Attempts after the first.",
+    sticky_entries: GAUGE "Entries in the sticky table.",
+    config_reloads_total: COUNTER "Reloads that were applied or refused.",
+    config_last_reload_successful: GAUGE "0 if the latest reload was refused.",
+    log_lines_dropped_total: COUNTER "Log lines that could not be written.",
+    build_info: GAUGE "Always 1.",
+}
+
+pub fn scrape(state: &State) -> prometheus::Result<String> {
+    let (mut families, snapshot) = (Families::new(), state.snapshot());
+    snapshot
+        .frontends
+        .iter()
+        .for_each(|it| families.add_frontend(it));
+    snapshot.pools.iter().for_each(|it| families.add_pool(it));
+    families.add_own(state);
+    let mut families = families.finish();
+    families.extend(process());
+    families.retain(|family| !family.get_metric().is_empty());
+    TextEncoder::new().encode_to_string(&families)
+}
+
+impl Families {
+    fn add_frontend(&mut self, plan: &FrontendPlan) {
+        let frontend = ("frontend", &*plan.settings.name);
+        let traffic = plan.metrics.traffic();
+        self.connections_active
+            .add(&[frontend], traffic.connections_active as f64);
+        self.connections_total
+            .add(&[frontend], traffic.connections_total as f64);
+        self.received_bytes_total
+            .add(&[frontend], traffic.received_bytes as f64);
+        self.sent_bytes_total
+            .add(&[frontend], traffic.sent_bytes as f64);
+        for (route, totals) in plan.metrics.requests() {
+            let route = ("route", route);
+            self.request_duration_seconds
+                .add_histogram(&[frontend, route], &totals.duration);
+            for (code, count) in totals.codes {
+                let code = if code == 0 { "none" } else { &code.to_string() };
+                self.requests_total
+                    .add(&[frontend, route, ("code", code)], count as f64);
+            }
+        }
+        for (pool, reason, count) in plan.metrics.failures() {
+            let pool = ("pool", pool.as_ref().map_or("", |pool| pool.name()));
+            self.failures_total
+                .add(&[frontend, pool, ("reason", reason.name())], count as f64);
+        }
+        let mut expiries = Vec::from_iter(plan.tls.iter().flat_map(|tls| tls.expiries()));
+        expiries.sort();
+        expiries.dedup_by(|a, b| a.0 == b.0);
+        for (file, expiry) in expiries {
+            let labels = [frontend, ("certificate", &file.to_string_lossy())];
+            self.certificate_expiry_timestamp_seconds
+                .add(&labels, expiry as f64);
+        }
+    }
+
+    fn add_pool(&mut self, plan: &PoolPlan) {
+        use balance::State::*;
+        let pool = ("pool", &*plan.settings.name);
+        let totals = plan.metrics.totals();
+        self.backend_response_seconds
+            .add_histogram(&[pool], &totals.response);
+        self.queue_wait_seconds
+            .add_histogram(&[pool], &totals.queue_wait);
+        self.retries_total.add(&[pool], totals.retries as f64);
+
+        let PoolReport {
+            backends,
+            queue_length,
+            queue_oldest,
+            sticky_entries,
+        } = plan.balance.report(clock::now());
+        self.queue_length.add(&[pool], queue_length as f64);
+        self.queue_oldest_seconds
+            .add(&[pool], queue_oldest.as_secs_f64());
+        self.sticky_entries.add(&[pool], sticky_entries as f64);
+        for state in [Up, Pending, Down, Ejected, Trial, Drained, Removed] {
+            let count = backends.iter().filter(|it| it.state == state).count();
+            self.backends
+                .add(&[pool, ("state", state.name())], count as f64);
+        }
+        for BackendReport {
+            member,
+            state,
+            active,
+            selected,
+            failures,
+            ..
+        } in backends
+        {
+            let labels = [pool, ("backend", &member.name)];
+            self.backend_up.add(&labels, (state == Up).into());
+            self.backend_active.add(&labels, active.into());
+            self.backend_selected_total.add(&labels, selected as f64);
+            self.backend_failures_total.add(&labels, failures as f64);
+        }
+    }
+
+    fn add_own(&mut self, state: &State) {
+        let reloads = state.reloads.lock().clone();
+        for (result, count) in [("success", reloads.succeeded), ("failure", reloads.failed)] {
+            self.config_reloads_total
+                .add(&[("result", result)], count as f64);
+        }
+        self.config_last_reload_successful
+            .add(&[], reloads.last_error.is_none().into());
+        for (log, count) in state.logs.dropped() {
+            self.log_lines_dropped_total
+                .add(&[("log", log)], count as f64);
+        }
+        self.build_info
+            .add(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+    }
+}
+
+/// The library's collector counts CPU time in whole seconds, too coarse for a rate.
+fn process() -> Vec<MetricFamily> {
+    const CPU: &str = "process_cpu_seconds_total";
+    let mut cpu = Family::new(CPU, MetricType::COUNTER, "User and system CPU time.");
+    if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
+        let used = usage.user_time() + usage.system_time();
+        cpu.add(&[], used.num_microseconds() as f64 / 1e6);
+    }
+    #[cfg(target_os = "linux")]
+    let others = {
+        use prometheus::{core::Collector, process_collector::ProcessCollector};
+        ProcessCollector::for_self().collect()
+    };
+    #[cfg(not(target_os = "linux"))]
+    let others = Vec::<MetricFamily>::new();
+    let others = others.into_iter().filter(|family| family.name() != CPU);
+    others.chain([cpu.0]).collect()
+}
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+struct Family(MetricFamily);
+
+impl Family {
+    fn new(name: &str, kind: MetricType, help: &str) -> Family {
+        let mut family = MetricFamily::default();
+        family.set_name(name.into());
+        family.set_field_type(kind);
+        family.set_help(help.into());
+        Family(family)
+    }
+
+    fn add(&mut self, labels: Labels, value: f64) {
+        if self.0.get_field_type() == MetricType::COUNTER {
+            let mut counter = proto::Counter::default();
+            counter.set_value(value);
+            self.series(labels).set_counter(counter);
+        } else {
+            let mut gauge = proto::Gauge::default();
+            gauge.set_value(value);
+            self.series(labels).set_gauge(gauge);
+        }
+    }
+
+    fn add_histogram(&mut self, labels: Labels, distribution: &Distribution) {
+        let mut so_far = 0;
+        let buckets = BUCKETS
+            .iter()
+            .zip(distribution.buckets)
+            .map(|(&micros, count)| {
+                so_far += count;
+                let mut bucket = proto::Bucket::default();
+                bucket.set_upper_bound(micros as f64 / 1e6);
+                bucket.set_cumulative_count(so_far);
+                bucket
+            });
+        let mut histogram = proto::Histogram::default();
+        histogram.set_bucket(buckets.collect());
+        histogram.set_sample_count(distribution.count());
+        histogram.set_sample_sum(distribution.sum_micros as f64 / 1e6);
+        self.series(labels).set_histogram(histogram);
+    }
+
+    fn series(&mut self, labels: Labels) -> &mut Metric {
+        let labels = labels.iter().map(|&(name, value)| {
+            let mut label = LabelPair::default();
+            label.set_name(name.into());
+            label.set_value(value.into());
+            label
+        });
+        self.0
+            .mut_metric()
+            .push_mut(Metric::from_label(labels.collect()))
+    }
+}

@@ -1,0 +1,147 @@
+//! The status report. Its fields are what `/status` and `status --json` promise to scripts.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::State;
+use super::state::Reloads;
+use crate::balance::{self, BackendReport};
+use crate::net::clock;
+use crate::proxy::{FrontendPlan, PoolPlan};
+use crate::telemetry::TrafficTotals;
+use crate::time::Time;
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub version: &'static str,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    pub ready: bool,
+    pub reloads: Reloads,
+    pub frontends: Vec<Frontend>,
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Frontend {
+    pub name: String,
+    pub protocol: &'static str,
+    pub tls: bool,
+    pub listen: Vec<String>,
+    pub max_connections: usize,
+    #[serde(flatten)]
+    pub traffic: TrafficTotals,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Pool {
+    pub name: String,
+    pub algorithm: &'static str,
+    pub queue_length: usize,
+    pub queue_oldest_seconds: f64,
+    pub sticky_entries: usize,
+    pub unresolved: Vec<Unresolved>,
+    pub backends: Vec<Backend>,
+}
+
+/// A name whose latest lookup failed.
+#[derive(Debug, Serialize)]
+pub struct Unresolved {
+    pub name: String,
+    pub cause: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Backend {
+    pub name: String,
+    pub address: String,
+    pub state: balance::State,
+    pub cause: String,
+    /// RFC 3339.
+    pub since: String,
+    pub since_seconds: u64,
+    pub weight: u32,
+    pub backup: bool,
+    /// Under slow start.
+    pub warming: bool,
+    pub active: u32,
+    pub limit: Option<u32>,
+    /// Of the pool's recent work, from 0 to 1.
+    pub share: Option<f64>,
+    pub latency_seconds: Option<f64>,
+    pub selected: u64,
+    pub failures: u64,
+}
+
+impl State {
+    pub fn status(&self) -> Status {
+        let (snapshot, now) = (self.snapshot(), clock::now());
+        let reloads = self.reloads.lock().clone();
+        Status {
+            version: env!("CARGO_PKG_VERSION"),
+            pid: std::process::id(),
+            uptime_seconds: now.since(self.started).as_secs(),
+            ready: self.is_ready(),
+            reloads,
+            frontends: snapshot.frontends.iter().map(|it| frontend(it)).collect(),
+            pools: snapshot.pools.iter().map(|it| self.pool(it, now)).collect(),
+        }
+    }
+
+    fn pool(&self, plan: &PoolPlan, now: Time) -> Pool {
+        let (settings, report) = (&plan.settings, plan.balance.report(now));
+        let unresolved = settings.backends.iter().filter_map(|backend| {
+            let cause = self.dns.of(&backend.address)?;
+            let name = backend.address.to_string();
+            Some(Unresolved { name, cause })
+        });
+        let shares = self.shares.of(&settings.name, &report.backends);
+        let backends = report.backends.into_iter().zip(shares);
+        Pool {
+            name: settings.name.clone(),
+            algorithm: settings.algorithm.name(),
+            queue_length: report.queue_length,
+            queue_oldest_seconds: report.queue_oldest.as_secs_f64(),
+            sticky_entries: report.sticky_entries,
+            unresolved: unresolved.collect(),
+            backends: backends
+                .map(|(it, share)| backend(it, share, now))
+                .collect(),
+        }
+    }
+}
+
+fn frontend(plan: &FrontendPlan) -> Frontend {
+    let settings = &plan.settings;
+    Frontend {
+        name: settings.name.clone(),
+        protocol: settings.protocol.name(),
+        tls: settings.tls.is_some(),
+        listen: settings.listen.iter().map(ToString::to_string).collect(),
+        max_connections: plan.max_connections,
+        traffic: plan.metrics.traffic(),
+    }
+}
+
+fn backend(report: BackendReport, share: Option<f64>, now: Time) -> Backend {
+    let age = now.since(report.since);
+    let since = (SystemTime::now() - age).max(SystemTime::UNIX_EPOCH);
+    Backend {
+        name: report.member.name.clone(),
+        address: report.member.address.to_string(),
+        state: report.state,
+        cause: report.cause,
+        since: humantime::format_rfc3339_seconds(since).to_string(),
+        since_seconds: age.as_secs(),
+        weight: report.member.weight,
+        backup: report.member.backup,
+        warming: report.warming,
+        active: report.active,
+        limit: report.limit,
+        share,
+        latency_seconds: report.latency.map(|it| it.as_secs_f64()),
+        selected: report.selected,
+        failures: report.failures,
+    }
+}
