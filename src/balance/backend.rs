@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use parking_lot::Mutex;
 
@@ -43,7 +43,7 @@ pub struct Backend {
     /// What passive checks count, in a row.
     pub(super) faults_in_row: AtomicU32,
     /// Rises each time that open connections are cut.
-    pub(super) cuts: AtomicU32,
+    pub(super) cuts: AtomicU16,
     foreign_load: AtomicU32,
     id: BackendId,
     pub(super) signals: Arc<Signals>,
@@ -66,7 +66,7 @@ impl Backend {
             gate: AtomicU8::new(Gate::Shut as u8),
             errors_in_row: AtomicU8::new(0),
             faults_in_row: AtomicU32::new(0),
-            cuts: AtomicU32::new(0),
+            cuts: AtomicU16::new(0),
             foreign_load: AtomicU32::new(0),
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
             signals,

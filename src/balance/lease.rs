@@ -15,17 +15,25 @@ use crate::failure::{Failure, Reason, Side};
 use crate::time::Time;
 
 /// Report the outcome when the reply's head arrives, and drop the lease when the work is over.
-/// Only the first report counts. Without one, nobody is blamed.
+/// A reply that then breaks off may be reported as failed. Without a report, nobody is blamed.
 pub struct Lease {
     backend: Arc<Backend>,
     /// What `stick` applies to: a table key's hash, or a cookie's token.
     sticky: u64,
-    cuts: u32,
+    cuts: u16,
+    /// The run of faults that this reply's head ended, which resumes if the reply breaks off.
+    faults_cleared: u16,
     stick: Stick,
     role: Role,
     tracks: Tracks,
-    /// Whether an outcome has been reported.
-    settled: bool,
+    outcome: Outcome,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Unknown,
+    Served,
+    Fault,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,7 +95,8 @@ impl Lease {
             stick: Stick::Nothing,
             role,
             tracks,
-            settled: false,
+            faults_cleared: 0,
+            outcome: Outcome::Unknown,
         })
     }
 
@@ -132,7 +141,7 @@ impl Lease {
     pub fn replied(&mut self, status: StatusCode, latency: Duration, now: Time) {
         if self.backend.signals.is_fault(status) {
             self.fault(format_args!("status {}", status.as_u16()), latency, now);
-        } else if !std::mem::replace(&mut self.settled, true) {
+        } else if self.outcome == Outcome::Unknown {
             match status.is_server_error() {
                 true => self.record_error(latency, now),
                 false => self.record_success(latency, now),
@@ -144,7 +153,7 @@ impl Lease {
     /// The backend took a TCP connection, or answered a datagram, after `latency`.
     #[inline]
     pub fn succeeded(&mut self, latency: Duration, now: Time) {
-        if !std::mem::replace(&mut self.settled, true) {
+        if self.outcome == Outcome::Unknown {
             self.record_success(latency, now);
             self.served(now);
         }
@@ -152,12 +161,10 @@ impl Lease {
 
     /// The attempt failed after `elapsed`. It counts only if the backend is at fault.
     pub fn failed(&mut self, failure: &Failure, elapsed: Duration, now: Time) {
-        if self.settled {
-            return;
-        }
-        let ran_out = matches!(failure.reason, Reason::ResponseTimeout | Reason::Deadline);
-        if ran_out || failure.reason == Reason::ClientGone {
-            self.adapt(None);
+        use Reason::{ClientGone, Deadline, ResponseTimeout};
+        let given_up = matches!(failure.reason, ResponseTimeout | Deadline | ClientGone);
+        if given_up && self.outcome == Outcome::Unknown {
+            self.adapt(elapsed, false);
         }
         if failure.side == Side::Backend {
             self.fault(format_args!("{failure}"), elapsed, now);
@@ -173,7 +180,7 @@ impl Lease {
             backend.signals.mean_latency.record_mean(seconds, now);
         }
         backend.errors_in_row.store(0, Relaxed);
-        self.adapt(Some(latency));
+        self.adapt(latency, true);
     }
 
     fn record_error(&self, elapsed: Duration, now: Time) {
@@ -187,14 +194,14 @@ impl Lease {
     }
 
     #[inline]
-    fn adapt(&self, latency: Option<Duration>) {
+    fn adapt(&self, elapsed: Duration, answered: bool) {
         let backend = &*self.backend;
         if !backend.signals.adaptive.load(Relaxed) {
             return;
         }
         let raised = backend.adaptive.lock().as_mut().is_some_and(|adaptive| {
             let before = adaptive.limit();
-            adaptive.record(latency, backend.active());
+            adaptive.record(elapsed, answered, backend.active());
             backend.set_limit(adaptive.limit());
             adaptive.limit() > before
         });
@@ -206,7 +213,11 @@ impl Lease {
     #[inline]
     fn served(&mut self, now: Time) {
         let backend = &*self.backend;
-        backend.faults_in_row.store(0, Relaxed);
+        self.outcome = Outcome::Served;
+        if backend.faults_in_row.load(Relaxed) > 0 {
+            let cleared = backend.faults_in_row.swap(0, Relaxed);
+            self.faults_cleared = cleared.try_into().unwrap_or(u16::MAX);
+        }
         let role = std::mem::replace(&mut self.role, Role::Regular);
         if role == Role::Regular && self.stick != Stick::MoveEntry {
             return;
@@ -224,16 +235,16 @@ impl Lease {
 
     #[cold]
     fn fault(&mut self, what: std::fmt::Arguments, elapsed: Duration, now: Time) {
-        if std::mem::replace(&mut self.settled, true) {
-            return;
+        match std::mem::replace(&mut self.outcome, Outcome::Fault) {
+            Outcome::Unknown => self.record_error(elapsed, now),
+            // The time that a stream had run is no latency.
+            Outcome::Served => self.record_error(Duration::ZERO, now),
+            Outcome::Fault => return,
         }
-        self.record_error(elapsed, now);
         let backend = &*self.backend;
         backend.failures.fetch_add(1, Relaxed);
-        let in_row = backend
-            .faults_in_row
-            .fetch_add(1, Relaxed)
-            .saturating_add(1);
+        let faults = u32::from(self.faults_cleared) + 1;
+        let in_row = (backend.faults_in_row.fetch_add(faults, Relaxed)).saturating_add(faults);
         let role = std::mem::replace(&mut self.role, Role::Regular);
         if let Some(pool) = backend.signals.pool.upgrade() {
             pool.blame(backend, role, what, in_row, now);

@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 
 use crate::admin::control::BackendName;
 use crate::config::{Backend, Listen};
-use crate::server::pending::sim;
+use crate::sim;
 
 const SIGNALS: &str = "\
 Signals:

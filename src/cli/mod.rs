@@ -12,8 +12,8 @@ use clap::{CommandFactory, Parser};
 use crate::admin::Question;
 use crate::admin::control::{self, Reply, Request};
 use crate::config::{self, Protocol};
-use crate::server::pending::sim;
 use crate::server::{self, Error, Source, counted};
+use crate::sim;
 use args::{Cli, Command};
 
 /// Runs a command line, whose first word is the program's name.

@@ -11,7 +11,6 @@ mod commands;
 mod error;
 mod handover;
 mod listeners;
-pub mod pending;
 mod plans;
 mod reload;
 mod shutdown;

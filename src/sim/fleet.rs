@@ -1,0 +1,159 @@
+//! The simulated backends, and the balancers in front of them.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::Rng;
+
+use super::scenario::{Action, Event, Model, Scenario};
+use crate::balance::{Backend, Handle, Member, Pool, Prepared};
+use crate::config::{self, Address};
+use crate::time::Time;
+
+/// How long a refusal or an error takes to come back.
+const ROUND_TRIP: Duration = Duration::from_micros(100);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Answer {
+    Served,
+    Unavailable,
+    Refused,
+    /// The backend died while it had the request.
+    Broken,
+}
+
+/// A backend. Like most real ones, it finishes work whose client has left.
+struct Server {
+    model: Model,
+    answer: Answer,
+    is_member: bool,
+    /// When each busy slot comes free. Work is given its start as it arrives, so a backlog of any
+    /// length takes no memory.
+    busy_until: BinaryHeap<Reverse<Time>>,
+}
+
+pub struct Fleet {
+    settings: Arc<config::Pool>,
+    servers: Vec<Server>,
+    pub members: Vec<Member>,
+    pub balancers: Vec<Handle>,
+}
+
+/// A simulated backend's address is its index.
+pub fn index_of(backend: &Backend) -> usize {
+    match backend.address() {
+        Address::Tcp(SocketAddr::V4(address)) => address.ip().to_bits() as usize,
+        _ => unreachable!("the fleet gives out IPv4 addresses"),
+    }
+}
+
+impl Fleet {
+    pub fn new(scenario: &Scenario, settings: &Arc<config::Pool>) -> Fleet {
+        let server = |&model| Server {
+            model,
+            answer: Answer::Served,
+            is_member: true,
+            busy_until: BinaryHeap::new(),
+        };
+        let balancer = |_| Pool::empty(settings.clone(), Time::ZERO).handle();
+        let mut fleet = Fleet {
+            settings: settings.clone(),
+            servers: scenario.models.iter().map(server).collect(),
+            members: Vec::new(),
+            balancers: (0..scenario.balancers).map(balancer).collect(),
+        };
+        for event in scenario.events.iter().rev() {
+            if let Some(action @ (Action::Join | Action::Leave)) = event.action {
+                for &index in &event.backends {
+                    fleet.servers[index].is_member = action == Action::Leave;
+                }
+            }
+        }
+        fleet.reconcile(Time::ZERO);
+        fleet
+    }
+
+    fn reconcile(&mut self, now: Time) {
+        let member = |(index, entry)| {
+            let address = SocketAddr::from((Ipv4Addr::from_bits(index), 0));
+            Member::new(entry, Address::Tcp(address))
+        };
+        let entries = (0..).zip(&self.settings.backends);
+        let listed = entries.filter(|&(index, _)| self.servers[index as usize].is_member);
+        self.members = listed.map(member).collect();
+        let prepared = Prepared::new(self.settings.clone(), self.members.clone());
+        self.pools().for_each(|p| p.commit(prepared.clone(), now));
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.balancers.iter().map(Handle::pool)
+    }
+
+    /// What the backend will answer to a request that it gets now, and when.
+    pub fn send(&mut self, backend: &Backend, now: Time, rng: &mut impl Rng) -> (Answer, Time) {
+        let server = &mut self.servers[index_of(backend)];
+        if server.answer != Answer::Served {
+            return (server.answer, now + ROUND_TRIP);
+        }
+        let service = server.model.service.sample(rng);
+        let Some(slots) = server.model.concurrency else {
+            return (Answer::Served, now + service);
+        };
+        let mut start = now;
+        while let Some(&Reverse(free)) = server.busy_until.peek()
+            && (free <= now || server.busy_until.len() >= slots)
+        {
+            start = start.max(free);
+            server.busy_until.pop();
+        }
+        server.busy_until.push(Reverse(start + service));
+        (Answer::Served, start + service)
+    }
+
+    pub fn apply(&mut self, event: &Event, now: Time) {
+        for &index in &event.backends {
+            let server = &mut self.servers[index];
+            server.model.service = event.service.unwrap_or(server.model.service);
+            server.model.concurrency = event.concurrency.or(server.model.concurrency);
+            match event.action {
+                Some(Action::Die) => {
+                    server.answer = Answer::Refused;
+                    server.busy_until.clear();
+                }
+                Some(Action::Fail) => server.answer = Answer::Unavailable,
+                Some(Action::Recover) => server.answer = Answer::Served,
+                Some(Action::Join) => server.is_member = true,
+                Some(Action::Leave) => server.is_member = false,
+                None => {}
+            }
+        }
+        if let Some(Action::Join | Action::Leave) = event.action {
+            self.reconcile(now);
+        }
+    }
+
+    /// Probes answer at once, however busy the backend is.
+    pub fn probe(&self, now: Time) {
+        for pool in self.pools() {
+            for backend in pool.backends() {
+                let passes = self.servers[index_of(&backend)].answer == Answer::Served;
+                pool.probed(&backend, passes.then_some(()).ok_or("failed"), now);
+            }
+        }
+    }
+
+    /// Tells each balancer how much the others have in flight on each backend.
+    pub fn report_loads(&self) {
+        let mut totals = vec![0; self.servers.len()];
+        let everyone = || self.pools().flat_map(|pool| pool.backends());
+        for backend in everyone() {
+            totals[index_of(&backend)] += backend.active();
+        }
+        for backend in everyone() {
+            backend.set_foreign_load(totals[index_of(&backend)] - backend.active());
+        }
+    }
+}
