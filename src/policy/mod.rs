@@ -51,6 +51,7 @@ pub struct Policy {
     splits: Splits,
     longest_write_window: Duration,
     needs_local_port: bool,
+    limits_by_host: bool,
 }
 
 impl Policy {
@@ -62,6 +63,7 @@ impl Policy {
             old.eq(routes.iter().map(|new| &new.conditions))
         });
         let windows = routes.iter().filter_map(|route| route.after_write.as_ref());
+        let mut limits = routes.iter().filter_map(|route| route.rate_limit.as_ref());
         Policy {
             router: same_conditions.map_or_else(
                 || Arc::new(Router::new(routes, previous.map(|old| &*old.router))),
@@ -75,6 +77,7 @@ impl Policy {
             ),
             longest_write_window: windows.map(|after| after.window).max().unwrap_or_default(),
             needs_local_port: rewrite::uses_port(&settings),
+            limits_by_host: limits.any(|limit| limit.key == Key::Host),
             settings,
         }
     }
@@ -84,9 +87,9 @@ impl Policy {
         self.needs_local_port
     }
 
-    /// Whether a TCP session's route depends on its TLS server name.
+    /// Whether a TCP session's route or rate limit depends on its TLS server name.
     pub fn needs_server_name(&self) -> bool {
-        self.router.reads_host()
+        self.router.reads_host() || self.limits_by_host
     }
 
     /// Whether `peer` is among the `trusted_proxies`.

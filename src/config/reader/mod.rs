@@ -120,7 +120,7 @@ impl Document {
             let end = text[at..].find('\n').map_or(text.len(), |rest| at + rest);
             lines.insert((start, end));
             let error = place.error(error.message());
-            all.push(match syntax_help(&text[start..end], &text[place.span]) {
+            all.push(match syntax_help(&text[start..end], at - start) {
                 Some(help) => error.help(help),
                 None => error,
             });
@@ -128,16 +128,17 @@ impl Document {
         (all, lines)
     }
 
-    /// Whether the syntax errors are each confined to one `key = value` line. Otherwise the rest
-    /// of the tree is a guess, and errors found in it would mislead.
+    /// Whether the syntax errors are each confined to one pair or item, on a line of its own.
+    /// Otherwise the rest of the tree is a guess, and errors found in it would mislead.
     fn is_sound_without(&self, broken: &BTreeSet<(usize, usize)>) -> bool {
         let text = &self.source.text;
         let (mut rest, mut from) = (String::new(), 0);
         for &(start, end) in broken {
             let line = &text[start..end];
             let balanced = |open, close| line.matches(open).count() == line.matches(close).count();
-            let value = line.split_once('=').filter(|(key, _)| key.is_ascii());
-            if value.is_none() || !balanced('[', ']') || !balanced('{', '}') {
+            let is_pair = line.split_once('=').is_some_and(|(key, _)| key.is_ascii());
+            let is_item = line.trim_end().ends_with(',');
+            if !(is_pair || is_item) || !balanced('[', ']') || !balanced('{', '}') {
                 return false;
             }
             rest.push_str(&text[from..start]);
@@ -159,10 +160,9 @@ impl Document {
     }
 }
 
-fn syntax_help(line: &str, token: &str) -> Option<String> {
+/// `at` is where in the line the parser gave up.
+fn syntax_help(line: &str, at: usize) -> Option<String> {
     let is_odd_space = |c: char| !c.is_ascii() && (c.is_whitespace() || c == '\u{200b}');
-    let is_measure = token.starts_with(|c: char| c.is_ascii_digit() || c == ':')
-        && token.contains(|c: char| c.is_ascii_alphabetic() || c == '%' || c == ':');
     if line.contains('\0') {
         Some("the file has zero bytes, as UTF-16 does; save it as UTF-8".into())
     } else if line.contains(['“', '”', '‘', '’']) {
@@ -175,6 +175,27 @@ fn syntax_help(line: &str, token: &str) -> Option<String> {
     } else if line.contains('\\') && line.contains("regex") {
         Some("in single quotes, a backslash stands for itself: '\\d+'".into())
     } else {
-        is_measure.then(|| format!("put the value in quotes: \"{token}\""))
+        unquoted(line, at).map(|word| format!("put the value in quotes: \"{word}\""))
     }
+}
+
+/// The bare word at `at`, if it stands where a value does.
+fn unquoted(line: &str, at: usize) -> Option<&str> {
+    let in_word = |c: char| c.is_ascii_alphanumeric() || "_-.:/%*".contains(c);
+    let before = line[..at].trim_end_matches(in_word);
+    let after = line[at..].trim_start_matches(in_word);
+    let word = &line[before.len()..line.len() - after.len()];
+    let is_value = (before.contains('=') || after.trim_start().starts_with(','))
+        && matches!(
+            before.trim_end().chars().last(),
+            None | Some('=' | '[' | ',')
+        )
+        && matches!(
+            after.trim_start().chars().next(),
+            None | Some(',' | ']' | '}' | '#')
+        );
+    let is_bool = ["true", "false"]
+        .iter()
+        .any(|one| word.eq_ignore_ascii_case(one));
+    (is_value && !is_bool && !word.is_empty()).then_some(word)
 }

@@ -160,6 +160,8 @@ fn mistakes_in_a_pool() {
         admission.max_active = 'adaptve' => did you mean `adaptive`?
         retry.budget = 0.2 => takes a percentage
         retry.on = ['shed'] => `on` cannot be `shed`
+        algorithm = random => put the value in quotes: "random"
+        [pools.b]; backends = [; 10.0.0.1:9000,; ] => put the value in quotes: "10.0.0.1:9000"
         [pools.b]; backends = [] => the pool has no backends
         [pools.b]; servers = ['a:1'] => did you mean `backends`?
         [pools.b]; backends = [{ address = 'a:1', weight = 0 }] => write `drain = true`

@@ -47,6 +47,18 @@ fn leaving_out_the_key_does_not_lift_a_rate_limit() {
 }
 
 #[test]
+fn tcp_connections_are_limited_by_server_name() {
+    let route = "pool = 'a', rate_limit = { rate = '1/h', key = 'host' }";
+    let policy = policy("protocol = 'tcp'", &[route]);
+    assert!(policy.needs_server_name());
+    let connect = |name| policy.decide_stream(Some(name), [10, 0, 0, 1].into(), at(0));
+    assert_eq!(
+        ["a", "b", "A"].map(|name| connect(name).1.is_ok()),
+        [true, true, false]
+    );
+}
+
+#[test]
 fn a_split_is_exact_and_evenly_spread() {
     for weights in [
         vec![95, 5],
