@@ -3,6 +3,7 @@
 use std::io;
 use std::num::NonZero;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::config::{Config, Frontend, Protocol};
@@ -24,11 +25,12 @@ pub fn workers(config: &Config) -> usize {
 pub struct Descriptors(pub usize);
 
 impl Descriptors {
-    /// Raises the soft limit to the hard one.
+    /// Raises the soft limit to the hard one. Call it before any thread is started.
     pub fn claim() -> io::Result<Descriptors> {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let wanted = hard.min(MOST_DESCRIPTORS).max(soft);
         let granted = setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted);
+        grow_table(granted);
         Ok(Descriptors(granted.try_into().unwrap_or(usize::MAX)))
     }
 
@@ -41,4 +43,12 @@ impl Descriptors {
             Protocol::Tcp | Protocol::Udp => usable / 2,
         })
     }
+}
+
+/// Linux doubles a process's descriptor table on demand, and once there are threads each doubling
+/// stalls a worker for an RCU grace period, of milliseconds. Using one high number grows it now.
+fn grow_table(limit: u64) {
+    let highest = limit.min(1 << 16) as i32 - 1;
+    let copy = fcntl(io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(highest));
+    copy.and_then(nix::unistd::close).ok();
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::{Error, blocking};
 use crate::config::{Config, Frontend, Listen, Protocol};
 use crate::net::listen::{Claim, Group, Transport};
 
@@ -142,8 +142,11 @@ pub async fn seal_unused(held: &[Binding], next: &[Binding]) {
     }
 }
 
-/// Prints on standard output, in one write. A reader that has left is no reason to stop serving.
-pub fn announce(bindings: Vec<&Binding>) {
-    let text: String = bindings.iter().map(|it| it.announcement() + "\n").collect();
-    io::stdout().write_all(text.as_bytes()).ok();
+/// Prints on standard output, in one write. A reader that has left is no reason to stop serving,
+/// and one that is slow must not hold up probes.
+pub async fn announce(bindings: Vec<&Binding>) {
+    let lines = bindings.iter().map(|it| it.announcement() + "\n");
+    let text: String = lines.collect();
+    let print = move || io::stdout().write_all(text.as_bytes());
+    blocking(print).await.ok();
 }

@@ -250,7 +250,7 @@ impl Server {
                 error!(%error, "cannot serve on the admin listener");
             }
         }
-        listeners::announce(new);
+        listeners::announce(new).await;
         // Only now, so that the old settings are freed here and not on a worker.
         (self.snapshot, self.bindings) = (snapshot, bindings);
     }

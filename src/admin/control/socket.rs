@@ -42,7 +42,10 @@ impl ControlSocket {
         };
         let listener = Arc::new(listen(&path).map_err(|error| at(&path, error))?);
         // A link is a convenience, and another proxy may be using its place.
-        links.retain(|link| vacate(link).and_then(|()| symlink(&path, link)).is_ok());
+        links.retain(|link| {
+            let left_by_a_crash = fs::read_link(link).is_ok_and(|target| target == path);
+            left_by_a_crash || vacate(link).and_then(|()| symlink(&path, link)).is_ok()
+        });
         Ok(ControlSocket {
             listener,
             path,
