@@ -28,10 +28,11 @@ mod proxy;
 mod rig;
 mod status;
 mod tls;
+mod traffic;
 mod wait;
 mod wire;
 
 pub use self::{
     backend::*, body::*, client::*, config::*, frames::*, listener::*, metrics::*, port::*,
-    program::*, protocol::*, proxy::*, rig::*, tls::*, wait::*, wire::*,
+    program::*, protocol::*, proxy::*, rig::*, tls::*, traffic::*, wait::*, wire::*,
 };

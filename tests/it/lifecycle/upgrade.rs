@@ -1,0 +1,167 @@
+//! Replacing the binary. Each successor is in the first process's group, and ends with it.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::Command;
+
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use super::{Supervisor, fill_accept_queue};
+use crate::cli::{assert_has, refusal};
+use crate::reload::{Sessions, raw_frontend, served_by};
+use crate::support::*;
+
+/// Gives the successor.
+async fn upgrade(folder: &Folder) -> Pid {
+    let said = folder.cli(&["upgrade"]).await.success();
+    Pid::from_raw(said.split(' ').nth(2).unwrap().parse().unwrap())
+}
+
+#[tokio::test]
+async fn upgrades_under_load_fail_no_request_and_the_old_process_finishes_its_sessions() {
+    let (backend, server) = (
+        demo_backends::Backend::start("a").unwrap(),
+        Server::echo(""),
+    );
+    let config = |workers| {
+        Config::http([backend.addr()])
+            .top(format!("workers = {workers}\nshutdown.timeout = 'off'"))
+            .top(raw_frontend(server.address()))
+    };
+    let mut proxy = Proxy::start(config(2)).await;
+    let mut sessions = Sessions::open(&proxy).await;
+    let mut traffic = Traffic::start(proxy.web());
+    for workers in [2, 3, 1, 1, 2] {
+        proxy.folder.write_config(config(workers));
+        upgrade(&proxy.folder).await;
+        traffic.flows().await;
+        sessions.echo().await;
+        assert_eq!(proxy.admin_get("/readyz").await.status, 200);
+    }
+    traffic.finish().await;
+    assert_eq!(proxy.addresses("web"), [proxy.web(); 6]);
+    drop(sessions);
+    assert!(proxy.wait_for_exit().await.success());
+    proxy.cli(&["status"]).await.success();
+}
+
+#[tokio::test]
+async fn verdicts_drains_and_the_sticky_table_pass_to_the_successor() {
+    let backends = ["a", "b", "c", "d"].map(|name| demo_backends::Backend::start(name).unwrap());
+    backends[0].change(|it| it.healthy = false);
+    let config = Config::http(backends.iter().map(|it| it.addr()))
+        .pool("algorithm = 'random'\nsticky.key = 'path'")
+        .pool("health = { path = '/healthz', interval = '1h', timeout = '1m', rise = 3 }");
+    let proxy = Proxy::start(config).await;
+    for (backend, state) in [("a", "down"), ("c", "up"), ("d", "up")] {
+        proxy.wait_for_state("app", backend, state).await;
+    }
+    proxy.cli(&["drain", "app", "b"]).await.success();
+    let owners = async || {
+        let mut owners = String::new();
+        for key in 0..24 {
+            owners += proxy.get(&format!("/{key}")).await.text();
+        }
+        owners
+    };
+    let states = async || {
+        Vec::from_iter(
+            proxy
+                .backends("app")
+                .await
+                .iter()
+                .map(|it| it["state"].clone()),
+        )
+    };
+    let before = (owners().await, states().await);
+
+    // Without its verdict, one pass would bring this backend up.
+    backends[0].change(|it| it.healthy = true);
+    upgrade(&proxy.folder).await;
+    assert_eq!(proxy.count("requests_total").await, 0);
+    assert_eq!((owners().await, states().await), before);
+}
+
+#[tokio::test]
+async fn the_old_process_serves_on_until_a_binary_on_disk_works() {
+    let backend = Backend::named(Http1, "a");
+    let folder = Folder::new();
+    folder.write_config(Config::http([backend.address()]));
+    let installed = folder.path("installed");
+    symlink(binary(), &installed).unwrap();
+    let mut command = Command::new(&installed);
+    command
+        .arg("run")
+        .current_dir(folder.path(""))
+        .env("XDG_RUNTIME_DIR", folder.path(""));
+    let mut old = Program::start(&mut command);
+    let line = old.wait_for_log("(frontend web").await;
+    let web = line.split(' ').nth(2).unwrap().parse().unwrap();
+    let mut traffic = Traffic::start(web);
+    let mut fails_with = async |cause: &str| {
+        let said = refusal(folder.cli(&["upgrade"]).await);
+        assert_has(&said, cause);
+        assert_has(&said, "serves on");
+        traffic.flows().await;
+    };
+
+    let (good, taken) = (folder.read("evenkeel.toml"), Listener::bind());
+    folder.write_config(Config::http([backend.address()]).pool("algoritm = 'random'"));
+    fails_with("algoritm").await;
+    folder.write_config(Config::http([backend.address()]).listen(taken.address()));
+    fails_with("cannot listen on").await;
+    folder.write("evenkeel.toml", good);
+    fs::remove_file(&installed).unwrap();
+    fails_with("cannot start").await;
+    let install = |script: &str| {
+        folder.write("installed", format!("#!/bin/sh\n{script}\n"));
+        fs::set_permissions(&installed, fs::Permissions::from_mode(0o755)).unwrap();
+    };
+    install("exit 3");
+    fails_with("exit status: 3").await;
+
+    install(&format!(
+        "echo the new one; exec '{}' \"$@\"",
+        binary().display()
+    ));
+    upgrade(&folder).await;
+    assert_has(&old.stdout(), "the new one");
+    assert!(old.wait_for_exit().await.success());
+    traffic.flows().await;
+    traffic.finish().await;
+}
+
+#[tokio::test]
+async fn connections_in_the_accept_queue_are_served_at_an_upgrade_by_signal() {
+    let backend = Backend::named(Http1, "a");
+    let mut proxy = Proxy::start(Config::http([backend.address()])).await;
+    let queued = fill_accept_queue(&proxy, proxy.web()).await;
+    proxy.signal(Signal::SIGUSR2);
+    proxy.signal(Signal::SIGCONT);
+    for mut wire in queued {
+        assert_eq!(wire.message().await.text(), "a");
+    }
+    assert!(proxy.wait_for_exit().await.success());
+    assert_eq!(served_by(&proxy).await, "a");
+}
+
+#[tokio::test]
+async fn systemd_is_told_of_the_successor_which_cleans_up_at_its_end() {
+    let (supervisor, folder) = Supervisor::new();
+    let config = Config::http(["127.0.0.1:1"]).top("admin.socket = 'chosen.sock'");
+    let mut proxy = folder.start(config).await;
+    assert_eq!(supervisor.hears().await, "READY=1\n");
+    let successor = upgrade(&proxy.folder).await;
+    assert_eq!(
+        supervisor.hears().await,
+        format!("MAINPID={successor}\nREADY=1\n")
+    );
+    assert!(proxy.wait_for_exit().await.success());
+
+    let socket = proxy.folder.path("chosen.sock");
+    assert!(socket.exists());
+    kill(successor, Signal::SIGTERM).unwrap();
+    assert_eq!(supervisor.hears().await, "STOPPING=1\n");
+    eventually("the socket is gone", async || !socket.exists()).await;
+}

@@ -1,0 +1,120 @@
+//! What a reload leaves as it is, and `drain` and `enable`.
+
+use super::served_by;
+use crate::cli::assert_has;
+use crate::support::*;
+
+#[tokio::test]
+async fn a_backend_that_is_down_or_drained_stays_so() {
+    let backends = ["a", "b", "c"].map(|name| demo_backends::Backend::start(name).unwrap());
+    backends[0].change(|it| it.healthy = false);
+    let config = Config::http(backends.iter().map(|it| it.addr()))
+        .pool("algorithm = 'round_robin'\nhealth = { path = '/healthz', interval = '1h', timeout = '1m' }");
+    let proxy = Proxy::start(&config).await;
+    let cause = proxy.wait_for_state("app", "a", "down").await;
+    proxy.wait_for_state("app", "c", "up").await;
+    proxy.cli(&["drain", "app", "b"]).await.success();
+
+    proxy.reload(config.pool("retry.retries = 1")).await;
+    assert_eq!(proxy.backends("app").await[0]["cause"], cause);
+    for _ in 0..6 {
+        assert_eq!(served_by(&proxy).await, "c\n");
+    }
+    proxy.cli(&["enable", "app", "b"]).await.success();
+    eventually_eq("the backend", "b\n", async || served_by(&proxy).await).await;
+}
+
+#[tokio::test]
+async fn rotation_stickiness_and_counters_carry_on() {
+    let backends = ["a", "b", "c"].map(|name| Backend::named(Http1, name));
+    let config = Config::http(backends.iter().map(|it| it.address()))
+        .pool("algorithm = 'round_robin'\nsticky.key = 'path'");
+    let proxy = Proxy::start(&config).await;
+    let mut client = proxy.client(Http1).await;
+    let mut owners = String::new();
+    for key in 0..6 {
+        owners += client.get(&format!("/{key}")).await.text();
+        proxy
+            .reload(config.clone().pool(format!("retry.retries = {key}")))
+            .await;
+    }
+    assert_eq!(owners, "abcabc");
+    for (key, owner) in owners.char_indices().rev() {
+        assert_eq!(
+            client.get(&format!("/{key}")).await.text(),
+            owner.to_string()
+        );
+    }
+    proxy.wait_for_metric("requests_total", 12).await;
+    assert_eq!(
+        proxy.count("backend_selected_total{backend=\"a\"}").await,
+        4
+    );
+}
+
+#[tokio::test]
+async fn the_queue_and_the_work_in_flight_carry_on() {
+    let backend = Backend::manual(Http1);
+    let config = Config::http([backend.address()])
+        .pool("admission = { max_active = 1, queue_timeout = 'off' }");
+    let proxy = Proxy::start(&config).await;
+    let (mut first, mut second) = (proxy.client(Http1).await, proxy.client(Http1).await);
+    let running = first.start(request("GET", "/", &[], empty())).await;
+    let (_, responder) = backend.next().await;
+    let waiting = second.start(request("GET", "/", &[], empty())).await;
+    proxy.wait_for_metric("queue_length", 1).await;
+
+    proxy.reload(config.pool("algorithm = 'random'")).await;
+    assert!(backend.stays_idle().await);
+    responder.send(ok("first"));
+    backend.answer(ok("second")).await;
+    assert_eq!(Reply::of(running).await.text(), "first");
+    assert_eq!(Reply::of(waiting).await.text(), "second");
+}
+
+#[tokio::test]
+async fn a_removed_backend_finishes_its_work_and_then_its_series_go() {
+    let (kept, removed) = (Backend::named(Http1, "a"), Backend::manual(Http1));
+    let both = Config::http([""; 0]).backend(kept.address(), "backup = true");
+    let proxy = Proxy::start(both.backend(removed.address(), "")).await;
+    let mut client = proxy.client(Http1).await;
+    let pending = client.start(request("GET", "/", &[], empty())).await;
+    let (_, responder) = removed.next().await;
+
+    proxy.reload(Config::http([kept.address()])).await;
+    assert_eq!(served_by(&proxy).await, "a");
+    assert_eq!(proxy.count("backend_active{backend=\"b\"}").await, 1);
+    responder.send(ok("late"));
+    assert_eq!(Reply::of(pending).await.text(), "late");
+    let is_gone = async || !proxy.metrics().await.0.contains("backend=\"b\"");
+    eventually("the series are gone", is_gone).await;
+}
+
+#[tokio::test]
+async fn drain_moves_sticky_clients_and_waits_for_running_work() {
+    let (a, b) = (Backend::manual(Http1), Backend::named(Http1, "b"));
+    let config = Config::http([a.address(), b.address()])
+        .pool("algorithm = 'round_robin'\nsticky.key = 'client_ip'");
+    let proxy = Proxy::start(config).await;
+    let mut client = proxy.client(Http1).await;
+    let pending = client.start(request("GET", "/", &[], empty())).await;
+    let (_, responder) = a.next().await;
+
+    let wait = || Program::start(&mut proxy.folder.command(&["drain", "app", "a", "--wait"]));
+    let mut overruled = wait();
+    overruled.wait_for_log("1 in flight").await;
+    proxy.cli(&["enable", "app", "a"]).await.success();
+    assert_eq!(overruled.wait_for_exit().await.code(), Some(1));
+
+    let mut waiting = wait();
+    waiting.wait_for_log("1 in flight").await;
+    assert_eq!(served_by(&proxy).await, "b");
+    assert!(waiting.is_running());
+    responder.send(ok("a"));
+    assert_eq!(Reply::of(pending).await.text(), "a");
+    assert!(waiting.wait_for_exit().await.success());
+    assert_has(&waiting.stdout(), "app/a is drained");
+
+    let said = proxy.cli(&["drain", "app", "b"]).await.success();
+    assert_has(&said, "no backend of pool app is up");
+}
