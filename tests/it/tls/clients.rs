@@ -1,0 +1,85 @@
+//! Client certificates.
+
+use super::*;
+
+const GUARDED: &str = "tls.client_ca = 'clients.pem'";
+
+/// Answers with the subject that it was told of.
+fn subject_echo() -> Backend {
+    Backend::start(Http1, |request| async move {
+        let subject = only_value(request.headers(), "x-client-subject");
+        ok(subject.unwrap_or("nobody").to_owned())
+    })
+}
+
+/// Who the backend thinks is calling, though the client claims to be the administrator, and
+/// whether the session was resumed. `None` if the client is refused.
+async fn visit(address: SocketAddr, config: &ClientConfig) -> Option<(String, bool)> {
+    let shaken = shake(address, "localhost", config).await.ok()?;
+    let forged = request("GET", "/", &[("X-Client-Subject", "CN=admin")], empty());
+    let protocol = if shaken.protocol.is_some() {
+        Http2Tls
+    } else {
+        Http1Tls
+    };
+    let reply = Client::on(protocol, shaken.wire)
+        .await
+        .try_send(forged)
+        .await
+        .ok()?;
+    Some((reply.text().into(), shaken.resumed))
+}
+
+#[tokio::test]
+async fn only_a_verified_subject_reaches_the_backend() {
+    let (ours, theirs) = (Authority::new("Ours"), Authority::new("Theirs"));
+    let (alice, mallory) = (ours.issue(&["alice"]), theirs.issue(&["alice"]));
+    let backend = subject_echo();
+    let folder = Folder::new().file("clients.pem", ours.pem());
+    let proxy = folder.start(https(&backend).frontend(GUARDED)).await;
+    for version in rustls::ALL_VERSIONS {
+        for stranger in [None, Some(&mallory)] {
+            assert_eq!(visit(proxy.web(), &client(version, stranger)).await, None);
+        }
+    }
+    assert_eq!(backend.connections(), 0);
+    proxy.wait_for_metric("failures_total", 4).await;
+
+    for version in rustls::ALL_VERSIONS {
+        for alpn in [vec![], Http2Tls.alpn()] {
+            let mut config = client(version, Some(&alice));
+            config.alpn_protocols = alpn;
+            for resumed in [false, true] {
+                assert_eq!(
+                    visit(proxy.web(), &config).await,
+                    Some(("CN=alice".into(), resumed))
+                );
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_ticket_opens_no_door_that_its_certificate_would_not() {
+    let (old, new) = (Authority::new("Old"), Authority::new("New"));
+    let backend = subject_echo();
+    let open = format!("[frontends.open]\nlisten = '127.0.0.1:0'\npool = 'app'\n{CERTIFICATE}");
+    let config = https(&backend).frontend(GUARDED).top(open);
+    for version in rustls::ALL_VERSIONS {
+        let proxy = Folder::new()
+            .file("clients.pem", old.pem())
+            .start(&config)
+            .await;
+
+        let anonymous = client(version, None);
+        let seen = visit(proxy.address("open"), &anonymous).await;
+        assert_eq!(seen, Some(("nobody".into(), false)));
+        assert_eq!(visit(proxy.web(), &anonymous).await, None);
+
+        let alice = client(version, Some(&old.issue(&["alice"])));
+        assert!(visit(proxy.web(), &alice).await.is_some());
+        proxy.folder.write("clients.pem", new.pem());
+        proxy.reload(&config).await;
+        assert_eq!(visit(proxy.web(), &alice).await, None);
+    }
+}

@@ -1,0 +1,84 @@
+//! Certificate files: renewal, and what `check` says of them.
+
+use std::time::SystemTime;
+
+use super::*;
+
+fn expiring(at: SystemTime) -> Identity {
+    let mut params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+    params.not_after = at.into();
+    AUTHORITY.sign(&params)
+}
+
+async fn check(folder: Folder) -> Output {
+    folder.write_config(Config::http(["127.0.0.1:9000"]).frontend(CERTIFICATE));
+    folder.cli(&["check"]).await
+}
+
+#[tokio::test]
+async fn a_renewal_is_served_unprompted_once_its_key_has_come() {
+    const END: u64 = 4_000_000_000;
+    let renewed = expiring(SystemTime::UNIX_EPOCH + Duration::from_secs(END));
+    let backend = Backend::named(Http1, "a");
+    let proxy = Proxy::start(https(&backend)).await;
+    let mut open = proxy.client(Http2Tls).await;
+
+    proxy.folder.write("cert.pem", &renewed.cert);
+    proxy
+        .wait_for_log("still serving the old certificate")
+        .await;
+    assert_eq!(leaf(&proxy, "localhost").await, LOCALHOST.chain()[0]);
+
+    proxy.folder.write("key.pem", &renewed.key);
+    let served = async || leaf(&proxy, "localhost").await;
+    eventually_eq("the certificate", renewed.chain().remove(0), served).await;
+    proxy
+        .wait_for_metric("certificate_expiry_timestamp_seconds", END)
+        .await;
+    assert_eq!(open.get("/").await.text(), "a");
+    assert_eq!(proxy.count("config_reloads_total").await, 0);
+}
+
+#[tokio::test]
+async fn check_points_at_a_key_that_does_not_match() {
+    let output = check(Folder::new().file("key.pem", AUTHORITY.issue(&["other"]).key)).await;
+    assert_eq!(output.code, Some(1));
+    for expected in [
+        "key.pem` holds a key that does not match",
+        "evenkeel.toml:",
+        CERTIFICATE,
+    ] {
+        assert!(output.text().contains(expected), "{}", output.text());
+    }
+}
+
+#[tokio::test]
+async fn check_warns_of_expiry_and_passes() {
+    let short = expiring(SystemTime::now() + Duration::from_secs(3600));
+    let output = check(
+        Folder::new()
+            .file("cert.pem", short.cert)
+            .file("key.pem", short.key),
+    )
+    .await;
+    assert_eq!(output.code, Some(0));
+    assert!(
+        output.text().contains("cert.pem` expires on"),
+        "{}",
+        output.text()
+    );
+}
+
+#[tokio::test]
+async fn files_saved_on_windows_serve() {
+    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let folder = Folder::new()
+        .file("ca.pem", windows(&AUTHORITY.pem()))
+        .file("cert.pem", windows(&LOCALHOST.cert))
+        .file("key.pem", windows(&LOCALHOST.key));
+    let backend = Backend::named(Http1Tls, "a");
+    let proxy = folder
+        .start(https(&backend).pool("tls.ca = 'ca.pem'"))
+        .await;
+    assert_eq!(proxy.client(Http1Tls).await.get("/").await.text(), "a");
+}
