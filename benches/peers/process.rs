@@ -164,6 +164,11 @@ impl Family {
     }
 }
 
+/// A zombie is still listed, but has no memory.
+pub fn is_alive(pid: u32) -> bool {
+    status(pid, "VmRSS:").is_some()
+}
+
 fn all_pids() -> impl Iterator<Item = u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())

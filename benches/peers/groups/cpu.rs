@@ -8,10 +8,10 @@ use crate::Result;
 use crate::feature::{self, Feature};
 use crate::lab::Lab;
 use crate::origin::Origin;
-use crate::process::wait_for;
+use crate::process::{Family, wait_for};
 use crate::proxy::{Kind, Proxy};
 use crate::table::{Row, Table, by_proxy, median, thousands, verdict};
-use crate::traffic::Traffic;
+use crate::traffic::{Running, Traffic};
 use crate::workloads::Workload;
 
 const WARM_UP: Duration = Duration::from_millis(100);
@@ -108,39 +108,49 @@ fn two_workers(lab: &Lab) -> Result<Vec<Row>> {
     ])
 }
 
-/// Microseconds a request, over a window in the midst of the load, which leaves out the cost of
-/// opening and closing the load's connections.
+/// Microseconds a request.
 fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Result<f64> {
-    let measure = || -> Result<f64> {
+    let named = |error| format!("{}: {error}", proxy.plan.folder.display());
+    // Load that ends by itself is run again for longer if a slow start used up its time.
+    for allowance in [250, 1000, 4000].map(Duration::from_millis) {
         let family = proxy.process.family();
-        let load = traffic.start(lab, proxy)?;
-        let advance = |requests: usize, limit| -> Result<bool> {
-            let wanted = load.count(origin)? + requests as u64;
-            Ok(wait_for(limit, || {
-                load.count(origin).is_ok_and(|count| count >= wanted)
-            }))
-        };
-        // Both ends of the window fall where a request begins, which matters when they are few.
-        let sample = || -> Result<_> {
-            advance(1, Duration::from_millis(500))?;
-            Ok((load.count(origin)?, family.cpu()?))
-        };
-        let features = &proxy.plan.features;
-        let warm = advance(
-            2 * (feature::connections(features) + feature::backends(features)),
-            Duration::from_secs(20),
-        )?;
-        thread::sleep(WARM_UP);
-        let (count_before, cpu_before) = sample()?;
-        thread::sleep(lab.round);
-        let (count, cpu) = sample()?;
-        load.stop()?;
-        if !warm || count == count_before {
-            return Err("the load made no progress".into());
+        let load = traffic.start(lab, proxy, lab.round + allowance)?;
+        let cost = window(lab, &load, &proxy.plan.features, &family, origin);
+        let covered = !load.has_ended();
+        load.stop().map_err(named)?;
+        if covered {
+            return Ok(cost.map_err(named)?);
         }
-        Ok((cpu - cpu_before).as_secs_f64() * 1e6 / (count - count_before) as f64)
+    }
+    Err(named("the load ended before the round did".into()).into())
+}
+
+/// Measures in the midst of the load, which leaves out opening and closing its connections.
+fn window(
+    lab: &Lab,
+    load: &Running,
+    features: &[Feature],
+    proxy: &Family,
+    origin: &Origin,
+) -> Result<f64> {
+    let advance = |requests: usize| -> Result<()> {
+        let wanted = load.count(origin)? + requests as u64;
+        let done = || load.has_ended() || load.count(origin).is_ok_and(|count| count >= wanted);
+        wait_for(Duration::from_secs(20), done)
+            .then_some(())
+            .ok_or("the load has stalled".into())
     };
-    measure().map_err(|error| format!("{}: {error}", proxy.plan.folder.display()).into())
+    // Both ends of the window fall where a request begins, which matters when they are few.
+    let sample = || -> Result<_> {
+        advance(1)?;
+        Ok((load.count(origin)?, proxy.cpu()?))
+    };
+    advance(2 * (feature::connections(features) + feature::backends(features)))?;
+    thread::sleep(WARM_UP);
+    let (count_before, cpu_before) = sample()?;
+    thread::sleep(lab.round);
+    let (count, cpu) = sample()?;
+    Ok((cpu - cpu_before).as_secs_f64() * 1e6 / (count - count_before) as f64)
 }
 
 fn show_cost(costs: &[f64]) -> String {

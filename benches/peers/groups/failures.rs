@@ -98,8 +98,8 @@ fn retries(lab: &Lab, title: &str, fault: &str) -> Result<Vec<Row>> {
     let attempts: u64 = backends.iter().map(|backend| backend.seen().requests).sum();
     let sent = report.sent() as f64;
     let added = attempts as f64 / sent - 1.0;
-    // The default: 20% of requests, plus 10 a second.
-    let budget = 0.2 + 10.0 * proxy.started.elapsed().as_secs_f64() / sent;
+    // The default: 20% of requests, plus 10 a second with one second's worth in hand at the start.
+    let budget = 0.2 + 10.0 * (proxy.started.elapsed().as_secs_f64() + 1.0) / sent;
     Ok(vec![vec![
         title.into(),
         thousands(report.sent() as usize),

@@ -76,8 +76,8 @@ impl Traffic {
         }
     }
 
-    /// Starts load that lasts for a warm-up and a round.
-    pub fn start(self, lab: &Lab, proxy: &Proxy) -> Result<Running> {
+    /// Starts load that lasts until it is stopped, or at least for `duration`.
+    pub fn start(self, lab: &Lab, proxy: &Proxy, duration: Duration) -> Result<Running> {
         let plan = &proxy.plan;
         let (addr, count) = (plan.listen, feature::connections(&plan.features));
         let clients = match self {
@@ -97,7 +97,7 @@ impl Traffic {
             Self::Datagrams => Clients::start(count, |_, tally| clients::datagrams(addr, tally)),
             // wrk is the lighter of the two, but has no HTTP/2 and cannot choose a TLS group.
             _ if self == Self::GrpcUnary || feature::tls(&plan.features).is_some() => {
-                return Tool::h2load(lab, self, plan).map(Running::Tool);
+                return Tool::h2load(lab, self, plan, duration).map(Running::Tool);
             }
             _ => return Tool::wrk(lab, self, plan).map(Running::Tool),
         };
@@ -149,6 +149,10 @@ impl Running {
             Self::Tool(_) => origin.count(),
             Self::Clients(clients) => Ok(clients.count()),
         }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self, Self::Tool(tool) if tool.has_ended())
     }
 
     /// An error if any request failed.

@@ -12,10 +12,7 @@ use crate::certificates::HOST;
 use crate::dialect::Plan;
 use crate::feature::{self, Feature, find};
 use crate::lab::Lab;
-use crate::process::Process;
-
-/// h2load reports only if it ends by itself, so it is given this long for its warm-up.
-const H2LOAD_WARM_UP: Duration = Duration::from_millis(250);
+use crate::process::{Process, is_alive};
 
 pub enum Tool {
     Wrk(Process),
@@ -40,14 +37,12 @@ impl Tool {
         Process::start(&command, None, &folder).map(Self::Wrk)
     }
 
-    pub fn h2load(lab: &Lab, traffic: Traffic, plan: &Plan) -> Result<Self> {
+    /// h2load reports only if it ends by itself, so it cannot be stopped sooner than `duration`.
+    pub fn h2load(lab: &Lab, traffic: Traffic, plan: &Plan, duration: Duration) -> Result<Self> {
         let folder = lab.folder("h2load")?;
         let mut command = Command::new("h2load");
         command.args(["--groups=X25519", "--tls13-ciphers=TLS_AES_128_GCM_SHA256"]);
-        command.arg(format!(
-            "--duration={}ms",
-            (lab.round + H2LOAD_WARM_UP).as_millis()
-        ));
+        command.arg(format!("--duration={}ms", duration.as_millis()));
         command.arg(format!(
             "--clients={}",
             feature::connections(&plan.features)
@@ -70,6 +65,11 @@ impl Tool {
             .arg(format!("--connect-to={}", plan.listen));
         command.arg(format!("{scheme}://{HOST}{}", traffic.path()));
         Process::start(&command, None, &folder).map(Self::H2load)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let (Self::Wrk(process) | Self::H2load(process)) = self;
+        !is_alive(process.pid)
     }
 
     pub fn stop(self) -> Result<()> {
