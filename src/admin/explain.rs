@@ -210,7 +210,7 @@ impl Report<'_> {
         let passed_over = found.passed_over.into_iter();
         self.list(
             "passed over",
-            passed_over.map(|(name, why)| format!("{name}: {why}")),
+            passed_over.map(|(name, why)| format!("{name} ({why})")),
         );
         match found.verdict {
             Verdict::Pick(backend) => self.say("backend", backend),
