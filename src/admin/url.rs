@@ -38,6 +38,9 @@ impl Url {
             .parse()
             .map_err(|error| invalid(&error))?;
         let authority = uri.authority().ok_or_else(|| invalid(&"it has no host"))?;
+        if authority.port().is_none() && !authority.as_str().ends_with(authority.host()) {
+            return Err(invalid(&"its port is not a number up to 65535"));
+        }
         let usual_port = if scheme == "https" { 443 } else { 80 };
         Ok(Url {
             port: authority.port_u16().unwrap_or(usual_port),

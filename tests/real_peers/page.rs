@@ -71,7 +71,7 @@ impl Browser {
             browser.call(&format!("{domain}.enable"), json!({})).await;
         }
         let size =
-            json!({ "width": 1100, "height": 680, "deviceScaleFactor": 1.5, "mobile": false });
+            json!({ "width": 1100, "height": 610, "deviceScaleFactor": 1.5, "mobile": false });
         browser
             .call("Emulation.setDeviceMetricsOverride", size)
             .await;
@@ -165,8 +165,10 @@ async fn the_page_is_live_legible_and_asks_nobody_else() {
         app.map(|(index, keys)| backend(index, keys)),
         [5, 6].map(|it| backend(it, "")),
     );
+    let port = Port::reserve();
+    let listen = port.address();
     let mut proxy = Proxy::start(format!(
-        "[frontends.web]\nlisten = '127.0.0.1:0'\npool = 'app'\n\
+        "[frontends.web]\nlisten = '{listen}'\npool = 'app'\n\
          routes = [{{ path_prefix = '/search', pool = 'search' }}]\n\
          [pools.app]\nbackends = [{}]\n\
          health = {{ path = '/healthz', interval = '100ms', timeout = '30s' }}\n\
@@ -182,7 +184,7 @@ async fn the_page_is_live_legible_and_asks_nobody_else() {
     demos[2].change(|it| it.healthy = false);
     proxy.cli(&["drain", "app", "app-4"]).await.success();
     browser.wait_for_text("probe: status 503, 3 in a row").await;
-    let loads = [("/", 300), ("/search", 120)].map(|(path, rate)| {
+    let loads = [("/", 100), ("/search", 60)].map(|(path, rate)| {
         let url = format!("http://{}{path}", proxy.web());
         tokio::task::spawn_blocking(move || Load::new(&url, rate, Duration::from_secs(4)).run())
     });

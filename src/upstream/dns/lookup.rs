@@ -248,3 +248,6 @@ fn ips(records: &[Record]) -> Vec<IpAddr> {
 fn remaining(until: Instant) -> Duration {
     until.saturating_duration_since(Instant::now())
 }
+
+#[cfg(test)]
+mod tests;

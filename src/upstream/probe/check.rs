@@ -62,7 +62,9 @@ impl Check {
         let (mut reply, mut stage) = (Reply::default(), "no connection");
         let probe = async {
             let (stream, target) = self.connect(backend).await.map_err(|failure| {
-                let cause = failure.cause.into_owned();
+                // A cause is always shown beside its backend.
+                let address = format!("{}: ", backend.address());
+                let cause = failure.cause.trim_start_matches(&address).to_owned();
                 match failure.reason {
                     Reason::LocalResources => Miss::Local(cause),
                     _ => Miss::Backend(cause),

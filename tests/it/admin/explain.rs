@@ -162,6 +162,7 @@ async fn the_port_picks_the_frontend_and_bad_questions_are_refused() {
     for (arguments, complaint) in [
         (&["http://site.test/"][..], "choose among: web (http on"),
         (&["ftp://site.test/"], "scheme"),
+        (&["site.test:99999"], "is not a URL"),
         (&["http://site test/"], "is not a URL"),
         (&["-H", "no colon", &url], "Name: value"),
         (&["-H", "a: b\r\nHost: c", &url], "line break"),
