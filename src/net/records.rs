@@ -23,6 +23,8 @@ pub(super) struct Records {
     pub outgoing: Buffer,
     /// The peer has sent `close_notify`.
     pub peer_closed: bool,
+    /// rustls would read the bad record again, and send a second alert.
+    failed: bool,
 }
 
 /// What to send once all that has arrived is dealt with.
@@ -47,6 +49,7 @@ impl Records {
             incoming,
             outgoing,
             peer_closed: false,
+            failed: false,
         }
     }
 
@@ -59,12 +62,16 @@ impl Records {
 
     /// Decrypts `incoming` onto `plaintext`, and queues what is to be sent on `outgoing`.
     pub fn advance(&mut self, plaintext: &mut Buffer, then: Then<'_>) -> io::Result<()> {
+        if self.failed {
+            return Err(ErrorKind::BrokenPipe.into());
+        }
         loop {
             match self.step(plaintext, then) {
                 Ok(Step::Again) => {}
                 Ok(Step::PeerClosed) => self.peer_closed = true,
                 Ok(Step::Done) => return Ok(()),
                 Err(error) => {
+                    self.failed = true;
                     // rustls has queued an alert that tells the peer why.
                     while self.state().wants_write() && self.step(plaintext, Then::Nothing).is_ok()
                     {

@@ -9,8 +9,7 @@ use super::dispatch::{Dispatch, Keys, Waiter};
 use super::tunnel::Tunnel;
 use super::visitor::{Unserved, Visitor};
 use crate::balance::Lease;
-use crate::config::{Key, StickyBy};
-use crate::failure::{Failure, Reason};
+use crate::failure::{Failure, Reason, Side};
 use crate::net::{Alarm, Stream, clock};
 
 struct Session {
@@ -86,23 +85,8 @@ impl Session {
 
         let mut dispatch = Dispatch::new(visitor, view, &forward, account);
         let mut waiter = Waiting { client, alarm };
-        let pool = &dispatch.upstream.plan.settings;
-        let value = |key: &Key| {
-            server_name
-                .as_deref()
-                .filter(|_| *key == Key::Host)
-                .map(str::as_bytes)
-        };
-        let sticky = pool.sticky.as_ref().and_then(|sticky| match &sticky.by {
-            StickyBy::Table(key) => value(key),
-            StickyBy::Cookie { .. } => None,
-        });
-        let keys = Keys {
-            hash: value(&pool.hash_key),
-            sticky,
-        };
         loop {
-            let mut lease = dispatch.lease(&mut waiter, keys).await?;
+            let mut lease = dispatch.lease(&mut waiter, Keys::default()).await?;
             let backend = lease.backend();
             match dispatch
                 .connect(&mut waiter, backend, dispatch.dial(backend))
@@ -121,9 +105,7 @@ impl Session {
                 }
                 Err(failure) => {
                     dispatch.report(&mut lease, &failure);
-                    if failure.side != crate::failure::Side::Backend
-                        || !dispatch.retry(&lease, false)
-                    {
+                    if failure.side != Side::Backend || !dispatch.retry(&lease, false) {
                         return Err(failure.into());
                     }
                 }
