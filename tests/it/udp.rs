@@ -21,10 +21,9 @@ impl Peer {
     }
 
     /// Connected to itself, it keeps its port, and the kernel refuses everybody else's datagrams.
-    async fn refusing() -> Peer {
-        let peer = Peer::new().await;
-        peer.0.connect(peer.address()).await.unwrap();
-        peer
+    async fn refuse(self) -> Peer {
+        self.0.connect(self.address()).await.unwrap();
+        self
     }
 
     fn address(&self) -> SocketAddr {
@@ -272,7 +271,7 @@ async fn a_full_table_refuses_newcomers_and_keeps_its_flows() {
 
 #[tokio::test]
 async fn a_closed_port_loses_no_datagram_and_is_ejected() {
-    let (closed, open) = (Peer::refusing().await, named("b").await);
+    let (closed, open) = (Peer::new().await.refuse().await, named("b").await);
     let proxy =
         Proxy::start(udp([closed.address(), open.address]).pool("passive.eject = '5m'")).await;
     for _ in 0..20 {
@@ -371,8 +370,14 @@ async fn a_queued_flow_keeps_its_datagrams_until_a_slot_is_free() {
 
 #[tokio::test]
 async fn a_name_with_two_addresses_is_served_on_either() {
-    for host in ["127.0.0.1:0", "[::1]:0"] {
-        let backend = Peer::at(host.parse().unwrap()).await.serve("a");
+    for [open, closed] in [["127.0.0.1", "[::1]"], ["[::1]", "127.0.0.1"]] {
+        let (backend, closed) = eventually_some("a port is free on both", async || {
+            let backend = Peer::at(format!("{open}:0").parse().unwrap()).await;
+            let closed = UdpSocket::bind(format!("{closed}:{}", backend.address().port()));
+            Some((backend.serve("a"), Peer(closed.await.ok()?)))
+        })
+        .await;
+        let _closed = closed.refuse().await;
         let config = Config::http([format!("localhost:{}", backend.address.port())]);
         let proxy = Proxy::start(config.frontend("protocol = 'udp'")).await;
         assert_eq!(Peer::new().await.ask(proxy.web()).await, "a");
