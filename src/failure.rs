@@ -90,6 +90,11 @@ impl Failure {
         }
     }
 
+    /// The same failure, once a backend may have seen the request.
+    pub fn after_sending(self) -> Failure {
+        Failure { sent: true, ..self }
+    }
+
     /// The same failure, held against nobody.
     pub fn blameless(self) -> Failure {
         Failure {

@@ -128,7 +128,8 @@ impl Stream {
         };
         let Poll::Ready(count) = poll_read(&self.socket, cx, &mut tls.incoming)? else {
             // The peer may be waiting for a handshake message before it says more.
-            ready!(self.poll_send(cx))?;
+            // If that fails, what it has already said is still to be read.
+            let _ = self.poll_send(cx);
             return Poll::Pending;
         };
         // Many peers omit `close_notify`, so only an end within a record counts as a break.

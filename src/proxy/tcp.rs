@@ -123,18 +123,12 @@ impl Session {
 
     fn close(&mut self, view: &View, relay: &Relay, failure: Option<Failure>) {
         let account = &mut self.account;
-        (account.bytes_in, account.bytes_out) =
-            (relay.tunnel.up.moved(), relay.tunnel.down.moved());
+        relay.tunnel.settle(account, &relay.lease);
         let is_probe = account.bytes_in == 0
             && failure.as_ref().map_or(account.bytes_out == 0, |failure| {
                 failure.reason == Reason::ClientGone
             });
         if !is_probe {
-            account.backend = Some(relay.lease.backend().clone());
-            let failure = failure.map(|failure| Failure {
-                sent: true,
-                ..failure
-            });
             account.close(&self.visitor.site, view, None, failure.as_ref());
         }
     }

@@ -6,6 +6,7 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::account::Account;
 use super::blame;
 use super::flow::{Direction, State, Timeout};
 use crate::balance::Lease;
@@ -14,8 +15,8 @@ use crate::net::{Alarm, End, Sink, Stream};
 use crate::time::Time;
 
 pub struct Tunnel {
-    pub up: Direction,
-    pub down: Direction,
+    up: Direction,
+    down: Direction,
     stall: Option<Duration>,
     idle: Option<Duration>,
 }
@@ -30,7 +31,25 @@ impl Tunnel {
         }
     }
 
+    /// Adds what has passed to `account`.
+    pub fn settle(&self, account: &mut Account, lease: &Lease) {
+        account.bytes_in += self.up.moved();
+        account.bytes_out += self.down.moved();
+        account.backend = Some(lease.backend().clone());
+    }
+
     pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        ends: (&mut Stream, &mut Stream),
+        alarm: &mut Alarm,
+        lease: &Lease,
+    ) -> Poll<Result<(), Failure>> {
+        self.relay(cx, ends, alarm, lease)
+            .map_err(Failure::after_sending)
+    }
+
+    fn relay(
         &mut self,
         cx: &mut Context<'_>,
         (client, backend): (&mut Stream, &mut Stream),

@@ -124,32 +124,27 @@ impl Exchange<'_> {
         attempts.dispatch.account.status = Some(status);
         let whole_upload = self.respond(&mut end, &transfer, &lease, response);
         let limits = &attempts.limits;
-        let mut result =
+        let result =
             poll_fn(|cx| transfer.poll_body(cx, &mut end, limits, &lease, whole_upload)).await;
         let account = &mut *attempts.dispatch.account;
         (account.bytes_in, account.bytes_out) = (end.upload.taken, transfer.down.moved());
 
-        if result.is_ok() && status == StatusCode::SWITCHING_PROTOCOLS {
-            result = Box::pin(self.tunnel(&mut end, &mut transfer.backend, &lease, account)).await;
-        } else if result.is_ok() {
-            attempts.finish(&lease, transfer);
-            return Ok(());
-        }
-        result.map_err(|failure| {
-            let failure = Failure {
-                sent: true,
-                ..failure
-            };
-            if status == StatusCode::SWITCHING_PROTOCOLS {
-                attempts.dispatch.account.backend = Some(lease.backend().clone());
-            } else {
-                attempts.dispatch.report(&mut lease, &failure);
+        let failure = match result {
+            Ok(()) if status == StatusCode::SWITCHING_PROTOCOLS => {
+                return Box::pin(self.tunnel(&mut end, &mut transfer.backend, &lease, account))
+                    .await;
             }
-            let takes_status =
-                self.forward.grpc && request.version == Version::HTTP_2 && body == Body::Streamed;
-            break_off(end.client, &failure, takes_status);
-            failure
-        })
+            Ok(()) => {
+                attempts.finish(&lease, transfer);
+                return Ok(());
+            }
+            Err(failure) => failure.after_sending(),
+        };
+        attempts.dispatch.report(&mut lease, &failure);
+        let takes_status =
+            self.forward.grpc && request.version == Version::HTTP_2 && body == Body::Streamed;
+        break_off(end.client, &failure, takes_status);
+        Err(failure)
     }
 
     fn fit_to_pool(self, request: &mut Request, protocol: BackendProtocol) {
@@ -220,8 +215,7 @@ impl Exchange<'_> {
         let stall = self.view.plan.settings.timeouts.stall;
         let mut tunnel = Tunnel::new(clock::now(), stall, self.forward.stream_idle);
         let result = poll_fn(|cx| tunnel.poll(cx, (client, backend), end.alarm, lease)).await;
-        account.bytes_in += tunnel.up.moved();
-        account.bytes_out += tunnel.down.moved();
+        tunnel.settle(account, lease);
         result
     }
 }
