@@ -111,13 +111,7 @@ impl Drop for Process {
         }
         let family = self.family();
         let _ = self.signal(Signal::SIGTERM);
-        // A zombie has no memory.
-        let alive = || {
-            family
-                .0
-                .iter()
-                .filter(|&&pid| status(pid, "VmRSS:").is_some())
-        };
+        let alive = || family.0.iter().filter(|&&pid| is_alive(pid));
         if !wait_for(Duration::from_secs(3), || alive().next().is_none()) {
             for &pid in alive() {
                 let _ = kill(Pid::from_raw(pid as i32), Signal::SIGKILL);
