@@ -23,6 +23,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Sends requests on a schedule, whatever the replies do
+    #[group(skip)]
     Load {
         #[command(flatten)]
         load: Load,

@@ -229,3 +229,16 @@ fn the_command_starts_backends_with_their_own_settings() {
     child.wait().unwrap();
     assert_eq!(statuses, [200, 503]);
 }
+
+#[test]
+fn the_load_command_reports_in_json() {
+    let backend = Backend::start("a").unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_demo-backends"))
+        .args(["load", &format!("http://{}", backend.addr())])
+        .args(["-r=100", "-d=50ms", "--gaps=constant", "-XPOST", "--json"])
+        .output()
+        .unwrap();
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["by_backend"]["a"], 5);
+    assert_eq!(backend.history(), ["POST /"; 5]);
+}
