@@ -81,7 +81,10 @@ fn parse_hop(text: &[u8]) -> Option<IpAddr> {
 
 /// Drops the claims that this peer may not make, and adds the proxy's own.
 pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
-    fields.retain(|name| !is_claim(name) || (via_proxy && may_be_relayed(name)));
+    // Looking costs less than `retain`, and most requests have nothing to drop.
+    if fields.iter().any(|(name, _)| is_claim(name)) {
+        fields.retain(|name| !is_claim(name) || (via_proxy && may_be_relayed(name)));
+    }
 
     let mut scratch = SmallVec::<[u8; 128]>::new();
     if via_proxy {
@@ -112,6 +115,7 @@ pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
     }
 }
 
+#[inline]
 fn is_claim(name: &[u8]) -> bool {
     match name {
         [b'x' | b'X', ..] => {
@@ -155,17 +159,31 @@ pub(super) fn write_ip(out: &mut Vec<u8>, ip: IpAddr) {
         let _ = write!(out, "{ip}");
         return;
     };
-    let (mut text, mut length) = ([0; 16], 0);
+    let (mut text, mut end) = ([0; 16], 0);
     for octet in ip.octets() {
-        for (digit, from) in [(octet / 100, 100), (octet / 10 % 10, 10), (octet % 10, 0)] {
-            text[length] = b'0' + digit;
-            length += usize::from(octet >= from);
-        }
-        text[length] = b'.';
-        length += 1;
+        let (digits, length) = DOTTED[usize::from(octet)];
+        text[end..end + 4].copy_from_slice(&digits);
+        end += usize::from(length);
     }
-    out.extend_from_slice(&text[..length - 1]);
+    out.extend_from_slice(&text[..end - 1]);
 }
+
+/// Each octet in decimal with a dot after it, and the length of that.
+static DOTTED: [([u8; 4], u8); 256] = {
+    let mut table = [([0; 4], 0); 256];
+    let mut octet = 0;
+    while octet < 256 {
+        let n = octet as u8;
+        let (hundreds, tens, ones) = (b'0' + n / 100, b'0' + n / 10 % 10, b'0' + n % 10);
+        table[octet] = match n {
+            0..10 => ([ones, b'.', 0, 0], 2),
+            10..100 => ([tens, ones, b'.', 0], 3),
+            _ => ([hundreds, tens, ones, b'.'], 4),
+        };
+        octet += 1;
+    }
+    table
+};
 
 static HEX: [[u8; 2]; 256] = {
     let digits = b"0123456789abcdef";

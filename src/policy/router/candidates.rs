@@ -42,6 +42,8 @@ impl<'a> Candidates<'a> {
     pub fn next_from(&self, from: u32) -> Option<u32> {
         let next = |list: &[u32]| match list.first() {
             Some(&first) if first >= from => Some(first),
+            // The list of a condition that no route has is every number.
+            _ if list.get(from as usize) == Some(&from) => Some(from),
             _ => list.get(list.partition_point(|&n| n < from)).copied(),
         };
         let lists = self.lists[..self.used].iter().copied();
