@@ -60,7 +60,8 @@ pub fn read(name: &str, value: Value, users: Option<Users>, implied: &[Backend])
         .read("tls", |v| backends::tls(v, &pool.backends, false))
         .flatten();
     pool.health = table.read("health", |value| health::active(value, &pool));
-    let http_probe = (pool.health.as_ref()).is_some_and(|health| health.probe.is_http());
+    let http_probe = (pool.health.as_ref())
+        .is_some_and(|health| health.probe.is_http() && health.port.is_none());
     if !http && !http_probe {
         table.refuse(&["protocol"], WITHOUT_HTTP);
     }
