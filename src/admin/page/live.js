@@ -1,6 +1,6 @@
 // Keeps the page current by fetching it again. The server does all the rendering and escaping.
 const filter = /** @type {HTMLInputElement} */ (document.getElementById("filter"));
-const status = /** @type {HTMLElement} */ (document.querySelector("main"));
+const report = /** @type {HTMLElement} */ (document.querySelector("main"));
 
 async function refresh() {
   const wanted = filter.value;
@@ -13,7 +13,7 @@ async function refresh() {
     // Replacing the text would drop a selection that someone is about to copy.
     const selecting = getSelection()?.toString() && document.activeElement !== filter;
     if (fresh && wanted === filter.value && !selecting) {
-      status.replaceChildren(...fresh.childNodes);
+      report.replaceChildren(...Array.from(fresh.childNodes));
     }
   } catch {
     document.body.classList.add("stale");
