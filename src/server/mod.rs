@@ -55,7 +55,8 @@ use watch::Watch;
 use workers::{Order, Workers};
 
 /// How often files are looked at: the configuration, if it is watched, and certificates.
-const TICK: Duration = Duration::from_millis(250);
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Serves until a signal or an upgrade ends it. It blocks the calling thread.
 pub fn run(source: Source) -> Result<(), Error> {
@@ -182,43 +183,45 @@ impl Server {
     }
 
     async fn serve(&mut self) -> Ending {
-        let mut tick = interval(TICK);
-        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let [mut file, mut certificates] = [WATCH_INTERVAL, RENEWAL_INTERVAL].map(interval);
+        file.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        certificates.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 () = self.stop.asked() => return Ending::Stopped,
                 () = self.names.changed() => self.follow_dns().await,
-                _ = tick.tick() => self.look_at_files().await,
-                Some(Errand { change, answer }) = self.errands.recv() => {
-                    let outcome = match &change {
-                        Change::Reload => self.reload().await,
-                        Change::Preview => self.preview().await,
-                        Change::SetDrained(backend, drained) => backends::set_drained(&self.snapshot, backend, *drained),
-                        Change::Upgrade => self.upgrade().await,
-                    };
-                    let replaced = matches!(change, Change::Upgrade) && outcome.is_ok();
-                    if replaced {
-                        // Whoever acts on the answer must reach the successor.
-                        self.stop_accepting().await;
-                    }
-                    answer.send(outcome).ok();
-                    if replaced {
-                        return Ending::Replaced;
+                _ = file.tick(), if self.config.watch => self.follow_file().await,
+                _ = certificates.tick() => self.renew_certificates(),
+                Some(errand) = self.errands.recv() => {
+                    if let Some(ending) = self.carry_out(errand).await {
+                        return ending;
                     }
                 }
             }
         }
     }
 
-    async fn look_at_files(&mut self) {
-        let frontends = self.snapshot.frontends.iter();
-        frontends
-            .flat_map(|it| &it.tls)
-            .for_each(|tls| tls.refresh());
-        let watch = self.watch.as_mut().filter(|_| self.config.watch);
-        if watch.is_some_and(|watch| watch.is_due(clock::now())) {
-            // It has been logged and counted, and nobody waits for an answer.
-            self.reload().await.ok();
+    async fn carry_out(&mut self, Errand { change, answer }: Errand) -> Option<Ending> {
+        let outcome = match &change {
+            Change::Reload => self.reload().await,
+            Change::Preview => self.preview().await,
+            Change::SetDrained(name, drained) => {
+                backends::set_drained(&self.snapshot, name, *drained)
+            }
+            Change::Upgrade => self.upgrade().await,
+        };
+        let replaced = matches!(change, Change::Upgrade) && outcome.is_ok();
+        if replaced {
+            // Whoever acts on the answer must reach the successor.
+            self.stop_accepting().await;
+        }
+        answer.send(outcome).ok();
+        replaced.then_some(Ending::Replaced)
+    }
+
+    fn renew_certificates(&self) {
+        for tls in self.snapshot.frontends.iter().flat_map(|it| &it.tls) {
+            tls.refresh();
         }
     }
 

@@ -11,14 +11,14 @@ use super::listeners::{self, Binding};
 use super::watch::Watch;
 use super::{Checked, Error, Server, blocking, capacity, changes, log_warnings, notify, plans};
 use crate::config::Config;
+use crate::net::clock;
 use crate::telemetry::Logs;
 
 impl Server {
     pub(super) async fn reload(&mut self) -> Result<String, Error> {
         let began = NotifyState::monotonic_usec_now();
-        notify(&Vec::from_iter(
-            [NotifyState::Reloading].into_iter().chain(began),
-        ));
+        let states = [NotifyState::Reloading].into_iter().chain(began);
+        notify(&Vec::from_iter(states));
         let outcome = self.try_reload().await;
         notify(&[NotifyState::Ready]);
         let result = outcome.as_ref().map(drop).map_err(Error::to_string);
@@ -40,10 +40,8 @@ impl Server {
         let descriptors = self.descriptors;
         let (changes, (snapshot, commits)) = blocking(move || {
             let changes = changes::between(&old, &checked.config);
-            (
-                changes,
-                plans::build(checked, members, &snapshot, descriptors),
-            )
+            let built = plans::build(checked, members, &snapshot, descriptors);
+            (changes, built)
         })
         .await?;
 
@@ -108,6 +106,14 @@ impl Server {
             return Err(SOCKET_NEEDS_RESTART.into());
         }
         Ok(())
+    }
+
+    pub(super) async fn follow_file(&mut self) {
+        let is_due = |watch: &mut Watch| watch.is_due(clock::now());
+        if self.watch.as_mut().is_some_and(is_due) {
+            // It has been logged and counted, and nobody waits for an answer.
+            self.reload().await.ok();
+        }
     }
 
     pub(super) async fn follow_dns(&mut self) {
