@@ -23,6 +23,7 @@ use crate::config::Protocol;
 use crate::net::clock;
 use crate::net::listen::Group;
 use crate::proxy::Snapshot;
+use crate::upstream::dns::Answers;
 
 const FORMAT: u32 = 1;
 
@@ -36,6 +37,8 @@ struct Manifest {
     /// The control socket's path and its links. Its descriptor comes last.
     control: Option<(PathBuf, Vec<PathBuf>)>,
     pools: HashMap<String, Saved>,
+    #[serde(default)]
+    answers: Answers,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +54,7 @@ pub struct Bequest {
     bindings: Arc<[Binding]>,
     control: Option<ControlSocket>,
     snapshot: Arc<Snapshot>,
+    answers: Answers,
 }
 
 impl Bequest {
@@ -59,6 +63,7 @@ impl Bequest {
             bindings: server.bindings.clone(),
             control: server.control.clone(),
             snapshot: server.snapshot.clone(),
+            answers: server.names.answers(),
         }
     }
 
@@ -92,6 +97,7 @@ impl Bequest {
             pools: pools
                 .map(|pool| (pool.settings.name.clone(), pool.balance.save(clock::now())))
                 .collect(),
+            answers: self.answers.clone(),
         };
         send(channel, &FORMAT)?;
         send(channel, &manifest)
@@ -104,6 +110,7 @@ pub struct Inheritance {
     pub bindings: Vec<Binding>,
     pub control: Option<ControlSocket>,
     pub pools: HashMap<String, Saved>,
+    pub answers: Answers,
 }
 
 impl Inheritance {
@@ -135,6 +142,7 @@ impl Inheritance {
             control: (manifest.control.zip(descriptors.next()))
                 .map(|((path, links), socket)| ControlSocket::adopt(socket, path, links)),
             pools: manifest.pools,
+            answers: manifest.answers,
         })
     }
 }

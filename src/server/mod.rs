@@ -129,7 +129,9 @@ impl Server {
             bindings: held,
             control: inherited_control,
             pools: saved,
+            answers,
         } = inherited.unwrap_or_default();
+        names.inherit(answers);
         let count = capacity::workers(&config);
         let bindings = listeners::bind(&config, &held, count)?;
         logs.apply(Logs::prepare(&config.log)?);

@@ -101,7 +101,7 @@ async fn every_record_is_a_backend_and_a_change_fails_no_request() {
 }
 
 #[tokio::test]
-async fn the_last_good_answer_outlasts_a_missing_name_a_dead_server_and_a_reload() {
+async fn the_last_good_answer_outlasts_a_missing_name_a_dead_server_a_reload_and_an_upgrade() {
     let (port, _backends) = backends(["127.0.0.1", "127.0.0.2"]);
     let mut dns = Dns::new();
     dns.serve("127.0.0.1 app.test\n", &[]).await;
@@ -120,6 +120,8 @@ async fn the_last_good_answer_outlasts_a_missing_name_a_dead_server_and_a_reload
     })
     .await;
     proxy.reload(config.pool("retry.retries = 1")).await;
+    assert_eq!(serving(&proxy).await, ["127.0.0.1"]);
+    proxy.cli(&["upgrade"]).await.success();
     assert_eq!(serving(&proxy).await, ["127.0.0.1"]);
 
     dns.serve("127.0.0.2 app.test\n", &[]).await;

@@ -13,6 +13,7 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::op::Query;
 use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use hickory_resolver::{Hosts, TokioResolver, system_conf};
+use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 /// A TTL is held within these bounds.
@@ -28,18 +29,18 @@ const MAX_LOOKUPS: usize = 64;
 const SYSTEM_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 
 /// One address that a name stands for.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: SocketAddr,
     pub service: Option<Service>,
 }
 
 /// What an SRV record adds to an address.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Service {
     pub priority: u16,
     pub weight: u16,
-    pub host: Name,
+    pub host: String,
 }
 
 pub struct Answer {
@@ -123,27 +124,28 @@ impl Resolver {
             _ => None,
         });
         let targets = join_all(records.map(async |record| {
+            let host = record.target.to_lowercase().to_ascii();
             let of_target = |it: &&Endpoint| {
                 let service = it.service.as_ref();
-                service.is_some_and(|service| service.host == record.target)
+                service.is_some_and(|service| service.host == host)
             };
             let known = known.iter().filter(of_target);
             let known: Vec<_> = known.map(|it| it.address.ip()).collect();
             match self.addresses(record.target.clone(), &known).await {
-                Ok(found) => (record, found),
-                Err(Error::NoRecords) => (record, (Vec::new(), MAX_TTL)),
-                Err(Error::Resolver(_)) => (record, (known, MIN_TTL)),
+                Ok(found) => (record, host, found),
+                Err(Error::NoRecords) => (record, host, (Vec::new(), MAX_TTL)),
+                Err(Error::Resolver(_)) => (record, host, (known, MIN_TTL)),
             }
         }));
         let (mut endpoints, mut least_ttl) = (Vec::new(), remaining(found.valid_until()));
-        for (record, (addresses, ttl)) in targets.await {
+        for (record, host, (addresses, ttl)) in targets.await {
             least_ttl = least_ttl.min(ttl);
             endpoints.extend(addresses.into_iter().map(|ip| Endpoint {
                 address: SocketAddr::new(ip, record.port),
                 service: Some(Service {
                     priority: record.priority,
                     weight: record.weight,
-                    host: record.target.clone(),
+                    host: host.clone(),
                 }),
             }));
         }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, SetOnce};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
@@ -67,6 +68,10 @@ impl Problems {
     }
 }
 
+/// The last good answers by name, for a successor that may not be able to get its own.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Answers(HashMap<String, Vec<Endpoint>>);
+
 impl Names {
     /// Starts on the names that are new in `config`, and waits a little for their first answers.
     /// Names that are already watched are left as they are.
@@ -111,6 +116,23 @@ impl Names {
     /// Returns when [`Names::members`] may have something new to say. Safe to cancel.
     pub async fn changed(&self) {
         self.shared.changed.notified().await;
+    }
+
+    pub fn answers(&self) -> Answers {
+        let answer = |(name, watched): (&Target, &Watched)| {
+            (name.to_string(), watched.entry.endpoints.borrow().clone())
+        };
+        Answers(self.watched.iter().map(answer).collect())
+    }
+
+    /// Fills in the watched names that have no answer yet.
+    pub fn inherit(&self, Answers(mut answers): Answers) {
+        for (name, watched) in &self.watched {
+            let mut endpoints = watched.entry.endpoints.borrow_mut();
+            if endpoints.is_empty() {
+                *endpoints = answers.remove(&name.to_string()).unwrap_or_default();
+            }
+        }
     }
 
     pub fn problems(&self) -> Problems {
@@ -233,7 +255,7 @@ async fn keep_current(
                     .lock()
                     .insert(target.clone(), cause.clone());
                 if earlier.is_none() {
-                    let then = if known.is_empty() {
+                    let then = if entry.endpoints.borrow().is_empty() {
                         "trying again"
                     } else {
                         "keeping the last answer"
