@@ -13,7 +13,7 @@ const HIGHEST: f64 = 1_000_000.0;
 const TOLERANCE: f64 = 1.5;
 const DEEPEST_CUT: f64 = 0.6;
 /// A window holds at least the limit's worth of samples, and at least this many.
-const FEWEST_SAMPLES: u32 = 8;
+const FEWEST_SAMPLES: u32 = 20;
 /// Past this many it closes however noisy it is.
 const MOST_SAMPLES: u32 = 500;
 /// The standard error, over the mean, at which a window has measured well enough.
@@ -27,6 +27,7 @@ pub(super) struct Adaptive {
     limit: f64,
     /// In seconds.
     baseline: Option<f64>,
+    first_reply: Option<f64>,
     window: Window,
     /// Samples still to come from work that began under the previous limit.
     stale: u32,
@@ -48,6 +49,8 @@ struct Window {
 #[derive(Clone, Copy)]
 struct Measure {
     mean: f64,
+    deviation: f64,
+    /// Of the mean.
     error: f64,
     concurrency: f64,
 }
@@ -56,9 +59,11 @@ impl Window {
     fn measure(&self) -> Measure {
         let samples = f64::from(self.samples);
         let mean = self.seconds / samples;
+        let deviation = (self.squares / samples - mean * mean).max(0.0).sqrt();
         Measure {
             mean,
-            error: ((self.squares / samples - mean * mean).max(0.0) / samples).sqrt(),
+            deviation,
+            error: deviation / samples.sqrt(),
             concurrency: self.active / samples,
         }
     }
@@ -69,6 +74,7 @@ impl Adaptive {
         Adaptive {
             limit: f64::from(START.max(active)),
             baseline: None,
+            first_reply: None,
             window: Window::default(),
             stale: 0,
             last_mean: 0.0,
@@ -87,8 +93,10 @@ impl Adaptive {
             return;
         }
         let seconds = elapsed.as_secs_f64().max(1e-6);
-        // The first reply met no queue, even if the pool was overloaded from the start.
-        let baseline = *self.baseline.get_or_insert(seconds);
+        let Some(first_reply) = self.first_reply else {
+            (self.first_reply, self.stale) = (Some(seconds), active.saturating_sub(1).min(START));
+            return;
+        };
         let window = &mut self.window;
         window.samples += 1;
         window.abandoned += u32::from(!answered);
@@ -100,8 +108,9 @@ impl Adaptive {
             return;
         }
         let now = window.measure();
-        let is_clear = (now.mean - TOLERANCE * baseline).abs() > 3.0 * now.error
-            && window.samples >= 3 * FEWEST_SAMPLES;
+        let baseline = self.baseline.unwrap_or_else(|| now.unqueued(first_reply));
+        let excess = (now.mean - now.tolerance() * baseline) / now.error;
+        let is_clear = !(-1.5..3.0).contains(&excess);
         if is_clear || now.error <= PRECISION * now.mean || window.samples >= MOST_SAMPLES {
             let before = self.limit();
             self.adjust(now, baseline);
@@ -117,18 +126,20 @@ impl Adaptive {
 
     fn adjust(&mut self, now: Measure, baseline: f64) {
         let peak = f64::from(self.window.peak);
-        let mut baseline = baseline.min(now.mean + 2.0 * now.error);
+        // A short window may just have missed the slow requests.
+        let trust = (f64::from(self.window.samples) / f64::from(MOST_SAMPLES)).min(1.0);
+        let mut baseline = baseline - trust * (baseline - now.mean - 2.0 * now.error).max(0.0);
         // Such a mean shows only how patient the clients are.
         let mostly_abandoned = self.window.abandoned * 2 > self.window.samples;
         if !mostly_abandoned && (peak <= 1.0 || self.cuts_were_useless(now)) {
-            baseline = now.mean;
+            baseline = now.mean + now.error;
             let undone = self.before_cuts.map_or(0.0, |before| before.concurrency);
             self.limit = self.limit.max(undone);
         }
         self.baseline = Some(baseline);
         let gradient = match mostly_abandoned {
             true => DEEPEST_CUT,
-            false => (TOLERANCE * baseline / now.mean).clamp(DEEPEST_CUT, TOLERANCE),
+            false => (now.tolerance() * baseline / now.mean).clamp(DEEPEST_CUT, TOLERANCE),
         };
         if gradient >= 1.0 {
             self.before_cuts = None;
@@ -159,6 +170,21 @@ impl Adaptive {
 }
 
 impl Measure {
+    /// Waiting in line delays all requests alike. Latencies that are spread wider than their mean
+    /// come from a mix of cheap and costly requests, whose mean wanders by itself.
+    fn tolerance(&self) -> f64 {
+        TOLERANCE * (self.deviation / self.mean).powi(2).max(1.0)
+    }
+
+    /// The first baseline. The very first reply met no queue: if it stands out from a window,
+    /// the backend was overloaded from the start.
+    fn unqueued(&self, first_reply: f64) -> f64 {
+        match first_reply < self.mean - 2.0 * self.deviation {
+            true => first_reply.max(self.mean / self.concurrency.max(1.0)),
+            false => self.mean + self.error,
+        }
+    }
+
     /// Between no change and the latency to expect at `later`'s concurrency if all of it is queueing.
     fn halfway_to(&self, later: Measure) -> f64 {
         self.mean * (later.concurrency / self.concurrency).sqrt()

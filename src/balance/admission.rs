@@ -142,6 +142,10 @@ impl Pool {
     pub(super) fn offer(&self, backend: &Backend, free: impl FnOnce()) {
         self.with_admission(|admission| {
             free();
+            // A trial changes who is usable, both when it is offered and when it is taken.
+            if backend.gate() == Gate::Trial {
+                return self.serve_all(admission);
+            }
             let roster = self.roster.load();
             let Some(index) = roster.index_of(backend) else {
                 return;
@@ -162,15 +166,19 @@ impl Pool {
     pub(super) fn reconsider_waiters(&self, now: Time) {
         self.with_admission(|admission| {
             admission.now = admission.now.max(now);
-            let roster = self.roster.load();
-            let mut room = Room::Unknown;
-            for place in admission.queue.in_order(admission.now) {
-                if self.serve(admission, &roster, place, room) == Some(Lane::Any) {
-                    room = Room::Nowhere;
-                }
-            }
-            admission.shed(&roster.layout.settings);
+            self.serve_all(admission);
         });
+    }
+
+    fn serve_all(&self, admission: &mut Admission) {
+        let roster = self.roster.load();
+        let mut room = Room::Unknown;
+        for place in admission.queue.in_order(admission.now) {
+            if self.serve(admission, &roster, place, room) == Some(Lane::Any) {
+                room = Room::Nowhere;
+            }
+        }
+        admission.shed(&roster.layout.settings);
     }
 
     /// Answers a waiter if it can, or else returns the lane that it now waits in.

@@ -70,13 +70,18 @@ impl Handle {
                 room: Room::Unknown,
                 now,
             };
-            match self.pool.place(&roster, attempt, rng) {
-                Ok(lease) => return Acquired::Lease(lease),
-                Err(None) => return Acquired::Refused(no_backend(&roster)),
-                Err(Some(_)) => {}
+            if let Ok(lease) = self.pool.place(&roster, attempt, rng) {
+                return Acquired::Lease(lease);
             }
         }
-        self.pool.enqueue(request, keys, now)
+        match self.pool.enqueue(request, keys, now) {
+            Acquired::Refused(failure) if failure.reason == Reason::NoBackend => {
+                // A reload may have shut the old backends and not yet listed the new: let it finish.
+                drop(self.pool.control.lock());
+                self.pool.enqueue(request, keys, now)
+            }
+            acquired => acquired,
+        }
     }
 
     /// Whether `retries` and the budget allow another attempt after those `tried`. A yes is spent.

@@ -133,10 +133,11 @@ impl Health {
         if !self.listed {
             (self.listed, self.probed, self.contrary) = (true, Probed::Pending, 0);
             self.breaker = Breaker::Closed;
-            cause = match (drain, has_probes) {
-                (true, _) => "drained in the configuration",
-                (false, true) => "not probed yet",
-                (false, false) => "configured",
+            cause = match (self.drained_by_hand, drain) {
+                (Some(true), _) => "drained by command",
+                (None, true) => "drained in the configuration",
+                _ if has_probes => "not probed yet",
+                _ => "configured",
             };
         }
         if !has_probes {

@@ -67,7 +67,7 @@ impl Member {
 
 /// A backend's name in a word, the same in every process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(super) struct NameHash(u64);
+pub(super) struct NameHash(pub u64);
 
 impl NameHash {
     pub fn of(name: &str) -> NameHash {

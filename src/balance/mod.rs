@@ -52,3 +52,6 @@ pub use reconcile::{Movement, Prepared};
 pub use report::{BackendReport, PoolReport};
 pub use request::{Request, Tried};
 pub use saved::Saved;
+
+#[cfg(test)]
+mod tests;

@@ -1,5 +1,6 @@
 //! A pool's shared state, and every change of a backend's health.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -91,6 +92,8 @@ pub(super) struct Control {
     pub backends: Vec<Arc<Backend>>,
     /// No longer members, and perhaps still at work.
     pub removed: Vec<Arc<Backend>>,
+    /// What the operator last said of a configured entry. It covers records that DNS adds later.
+    pub drained_by_hand: BTreeMap<String, bool>,
     /// How many backends are up.
     pub up: usize,
     /// Changes of state that the roster does not show yet.
@@ -122,9 +125,8 @@ impl Control {
         if state == State::Up {
             backend.faults_in_row.store(0, Relaxed);
             backend.errors_in_row.store(0, Relaxed);
-        } else if before == State::Up {
-            backend.latency.forget();
         }
+        backend.latency.forget();
         self.up = self.up + usize::from(state == State::Up) - usize::from(before == State::Up);
         self.unpublished += 1;
 
@@ -160,7 +162,8 @@ impl Control {
             if health.breaker == Breaker::Open {
                 self.due = self.due.min(health.ejected_until);
             }
-            let (state, awaited) = (health.state(), health.awaited);
+            let state = health.state();
+            let awaited = health.awaited || (state == State::Pending && self.up == 0);
             drop(health);
             Seat {
                 backend,
@@ -205,6 +208,7 @@ impl Pool {
                 layout,
                 backends: Vec::new(),
                 removed: Vec::new(),
+                drained_by_hand: BTreeMap::new(),
                 up: 0,
                 unpublished: 0,
                 due: Time::NEVER,
@@ -268,6 +272,9 @@ impl Pool {
         let mut control = self.control.lock();
         let mut named = control.backends.clone();
         named.retain(|backend| backend.member.answers_to(name));
+        if named.iter().any(|backend| backend.member.group == name) {
+            control.drained_by_hand.insert(name.into(), drained);
+        }
         let cause = match drained {
             true => "drained by command",
             false => "enabled by command",

@@ -9,7 +9,7 @@ use super::health::State;
 use super::layout::Layout;
 use super::member::{Member, NameHash};
 use super::pool::{Pool, table_rules};
-use crate::config;
+use crate::config::{self, Algorithm, Key, Pattern};
 use crate::time::Time;
 
 /// How many keys a preview looks up. The share that it finds is good to about 0.3 points.
@@ -57,24 +57,21 @@ impl Pool {
             self.sticky.sweep(None, now);
         }
         self.signals.configure(settings);
+        if !control.drained_by_hand.is_empty() {
+            let (before, after) = (drain_flags(&previous.settings), drain_flags(settings));
+            let stands = |name: &str| before.get(name) == after.get(name);
+            control.drained_by_hand.retain(|name, _| stands(name));
+        }
 
         let old = std::mem::take(&mut control.backends);
         let known = control.removed.iter().chain(&old);
         let known: HashMap<NameHash, _> = known.map(|b| (b.name_hash, b)).collect();
-        // A drain of a name covers the records that DNS adds to it later.
-        let mut drained_groups: HashMap<&str, bool> = HashMap::default();
-        for backend in old.iter().filter(|b| b.member.group != b.member.name) {
-            let drained = backend.health.lock().drained_by_hand == Some(true);
-            *drained_groups.entry(&backend.member.group).or_insert(true) &= drained;
-        }
         let backend_for = |member: &Arc<Member>| match known.get(&NameHash::of(&member.name)) {
             Some(&known) if known.member.same_endpoint(member) => known.clone(),
             namesake => {
                 let mut backend = Backend::new(member.clone(), self.signals.clone());
                 if let Some(namesake) = namesake {
                     backend.succeed(namesake);
-                } else if drained_groups.get(member.group.as_str()) == Some(&true) {
-                    backend.health.get_mut().drained_by_hand = Some(true);
                 }
                 Arc::new(backend)
             }
@@ -90,7 +87,11 @@ impl Pool {
         let (has_probes, has_passive) = (settings.health.is_some(), settings.passive.failures > 0);
         for (backend, member) in backends.iter().zip(&layout.members) {
             backend.limit_by(max_active);
+            let by_hand = control.drained_by_hand.get(&member.group).copied();
             control.change(backend, now, |health| {
+                if !health.listed && health.drained_by_hand.is_none() {
+                    (health.drained_by_file, health.drained_by_hand) = (member.drain, by_hand);
+                }
                 health.awaited |= nobody_serves;
                 Some(health.configure(member.drain, has_probes, has_passive))
             });
@@ -104,7 +105,7 @@ impl Pool {
         // Only now: a worker on the old roster must find somebody until it sees the new one.
         for backend in old.into_iter().filter(|backend| !is_member(backend)) {
             control.change(&backend, now, |health| {
-                health.listed = false;
+                (health.listed, health.drained_by_hand) = (false, None);
                 Some("no longer configured".into())
             });
             control.removed.push(backend);
@@ -115,13 +116,7 @@ impl Pool {
     pub fn preview(&self, Prepared(new): &Prepared, now: Time) -> Movement {
         let old = self.roster.load().layout.clone();
         let ring_share = (old.ring.is_some() && new.ring.is_some()).then(|| {
-            if old.settings.algorithm != new.settings.algorithm
-                && [&old, new]
-                    .iter()
-                    .any(|l| l.settings.hash_key != config::Key::ClientIp)
-                || old.settings.hash_key != new.settings.hash_key
-                || old.settings.hash_key_regex != new.settings.hash_key_regex
-            {
+            if what_is_hashed(&old.settings) != what_is_hashed(&new.settings) {
                 return 1.0;
             }
             let (before, after) = (owners(&old), owners(new));
@@ -159,4 +154,18 @@ fn owners<'a>(layout: &'a Layout) -> impl Fn(u64) -> Option<&'a str> {
         let rank = layout.ring.as_ref()?.nearest(key, heaviest?, weight)?;
         Some(member(rank).name.as_str())
     }
+}
+
+fn what_is_hashed(settings: &config::Pool) -> (&Key, Option<&Pattern>) {
+    match (settings.algorithm, &settings.hash_key) {
+        (Algorithm::IpHash, _) | (_, Key::ClientIp) => (&Key::ClientIp, None),
+        (_, key) => (key, settings.hash_key_regex.as_ref()),
+    }
+}
+
+fn drain_flags(settings: &config::Pool) -> HashMap<&str, bool> {
+    let entries = settings.backends.iter();
+    entries
+        .map(|entry| (entry.name.as_str(), entry.drain))
+        .collect()
 }

@@ -1,20 +1,27 @@
 //! The consistent-hash ring. Its owners are a public promise: no release may change them.
 //!
-//! Every backend has [`POINTS`] points, at `xxh3_64(name, seed = i)`. A key looks from [`LOOKS`]
-//! places, at `xxh3_64(little-endian bytes of the key's hash, seed = j)`. A position is the top 40
-//! bits of such a hash. The owner is the backend with the least clockwise distance from a place to
-//! one of its points, divided by its weight. A tie goes to the name that sorts first.
+//! Every backend has [`POINTS`] points, at `mix(xxh3_64(name), i)`. A key looks from [`LOOKS`]
+//! places, at `mix(xxh3_64(key), j)`. A position is the top 40 bits of such a hash. The owner is
+//! the backend with the least clockwise distance from a place to one of its points, divided by its
+//! weight. A tie goes to the name that sorts first.
 //!
 //! Shares deviate by about `1 / sqrt(POINTS * (2 * LOOKS + 1))`, which is 1.7%: looking from three
 //! places evens them out as seven times the points would.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::xxh3_64;
 
 const POINTS: u64 = 512;
 const LOOKS: usize = 3;
 /// A point is a position, with its backend's rank by name in the bits below.
 const RANK_BITS: u32 = 24;
 const RANK_MASK: u64 = (1 << RANK_BITS) - 1;
+
+/// `xxh3_64` of both numbers, little-endian. Small numbers would not do as seeds: on short inputs
+/// a change of seed can undo a change of input, and `b-1` would share its points with `b-2`.
+#[inline]
+pub(super) fn mix(first: u64, second: u64) -> u64 {
+    xxh3_64(&(u128::from(second) << 64 | u128::from(first)).to_le_bytes())
+}
 
 /// Depends on names alone. Weights and health come into each lookup.
 pub(super) struct Ring {
@@ -29,7 +36,8 @@ impl Ring {
     pub fn new(names: &[&str]) -> Ring {
         let mut points = Vec::with_capacity(names.len() * POINTS as usize);
         for (rank, name) in (0..).zip(names) {
-            let hashes = (0..POINTS).map(|seed| xxh3_64_with_seed(name.as_bytes(), seed));
+            let name = xxh3_64(name.as_bytes());
+            let hashes = (0..POINTS).map(|point| mix(name, point));
             points.extend(hashes.map(|hash| hash & !RANK_MASK | rank));
         }
         points.sort_unstable();
@@ -65,7 +73,7 @@ impl Ring {
     ) -> Option<usize> {
         // All places first, so that their cache misses overlap.
         let looks: [(u64, usize); LOOKS] = std::array::from_fn(|look| {
-            let place = xxh3_64_with_seed(&key.to_le_bytes(), look as u64) & !RANK_MASK;
+            let place = mix(key, look as u64) & !RANK_MASK;
             (place, self.starts[(place >> self.shift) as usize] as usize)
         });
         // Distances have 40 bits and weights 21, so they compare exactly, cross-multiplied.

@@ -3,6 +3,7 @@
 //! Times are ages, since the two processes need not share a clock. A later release may add fields
 //! that have a default; any other change takes a new [`VERSION`].
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ const VERSION: u32 = 1;
 pub struct Saved {
     version: u32,
     backends: Vec<SavedBackend>,
+    drained_by_hand: BTreeMap<String, bool>,
     /// A key's hash, its backend, and the milliseconds since its last use.
     sticky: Vec<(u64, NameHash, u64)>,
 }
@@ -43,6 +45,7 @@ impl Pool {
     pub fn save(&self, now: Time) -> Saved {
         let mut saved = Saved {
             version: VERSION,
+            drained_by_hand: self.control.lock().drained_by_hand.clone(),
             ..Saved::default()
         };
         for backend in self.backends() {
@@ -77,6 +80,7 @@ impl Pool {
             return tracing::warn!(%pool, version, "saved state is of another version: ignored");
         }
         let mut control = self.control.lock();
+        control.drained_by_hand = saved.drained_by_hand;
         for old in saved.backends {
             let Some(&index) = control.layout.by_name.get(&NameHash::of(&old.name)) else {
                 continue;

@@ -16,7 +16,8 @@ use super::member::NameHash;
 use crate::config::Sticky;
 use crate::time::Time;
 
-const SHARDS: usize = 32;
+/// With this many, the default million entries fit just under a size at which the maps double.
+const SHARDS: usize = 36;
 /// In a shard of this size, its oldest entry is as good as the table's oldest.
 const REPRESENTATIVE: usize = 256;
 /// The most that one sweep removes from a shard, so that no worker waits long for it.
@@ -153,5 +154,25 @@ impl Slot<'_> {
             drop(self.shard);
             self.table.evict_oldest();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_million_entries_take_under_128_mib_while_they_turn_over() {
+        let (table, rules) = (Table::default(), Sticky::default());
+        let backend = NameHash::of("a");
+        for key in 0..1_200_000 {
+            let used = Time::from_nanos(key);
+            table.lock(key).set(Entry { backend, used }, &rules);
+        }
+        let bytes: usize = table.shards.iter().map(|s| s.lock().memory_usage()).sum();
+        assert_eq!(table.len(), 1_000_000);
+        assert!(bytes < 128 << 20, "{bytes} bytes");
+        assert_eq!(table.lock(0).peek(&rules, Time::ZERO), None);
+        assert_eq!(table.lock(200_000).peek(&rules, Time::ZERO), Some(backend));
     }
 }

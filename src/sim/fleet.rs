@@ -27,12 +27,20 @@ pub enum Answer {
 
 /// A backend. Like most real ones, it finishes work whose client has left.
 struct Server {
-    model: Model,
+    /// Its model from each time on. Work meets the one in force when its turn comes.
+    models: Vec<(Time, Model)>,
     answer: Answer,
     is_member: bool,
     /// When each busy slot comes free. Work is given its start as it arrives, so a backlog of any
     /// length takes no memory.
     busy_until: BinaryHeap<Reverse<Time>>,
+    last_start: Time,
+}
+
+impl Server {
+    fn model_at(&self, time: Time) -> Model {
+        self.models[self.models.partition_point(|&(from, _)| from <= time) - 1].1
+    }
 }
 
 pub struct Fleet {
@@ -53,10 +61,11 @@ pub fn index_of(backend: &Backend) -> usize {
 impl Fleet {
     pub fn new(scenario: &Scenario, settings: &Arc<config::Pool>) -> Fleet {
         let server = |&model| Server {
-            model,
+            models: vec![(Time::ZERO, model)],
             answer: Answer::Served,
             is_member: true,
             busy_until: BinaryHeap::new(),
+            last_start: Time::ZERO,
         };
         let balancer = |_| Pool::empty(settings.clone(), Time::ZERO).handle();
         let mut fleet = Fleet {
@@ -65,6 +74,17 @@ impl Fleet {
             members: Vec::new(),
             balancers: (0..scenario.balancers).map(balancer).collect(),
         };
+        for event in &scenario.events {
+            for &index in &event.backends {
+                let (server, from) = (&mut fleet.servers[index], Time::ZERO + event.at);
+                let before = server.model_at(from);
+                let model = Model {
+                    service: event.service.unwrap_or(before.service),
+                    concurrency: event.concurrency.or(before.concurrency),
+                };
+                server.models.push((from, model));
+            }
+        }
         for event in scenario.events.iter().rev() {
             if let Some(action @ (Action::Join | Action::Leave)) = event.action {
                 for &index in &event.backends {
@@ -98,30 +118,31 @@ impl Fleet {
         if server.answer != Answer::Served {
             return (server.answer, now + ROUND_TRIP);
         }
-        let service = server.model.service.sample(rng);
-        let Some(slots) = server.model.concurrency else {
-            return (Answer::Served, now + service);
-        };
-        let mut start = now;
+
+        let mut start = now.max(server.last_start);
         while let Some(&Reverse(free)) = server.busy_until.peek()
-            && (free <= now || server.busy_until.len() >= slots)
+            && (free <= start
+                || server.busy_until.len()
+                    >= server.model_at(start).concurrency.unwrap_or(usize::MAX))
         {
             start = start.max(free);
             server.busy_until.pop();
         }
-        server.busy_until.push(Reverse(start + service));
-        (Answer::Served, start + service)
+        let done = start + server.model_at(start).service.sample(rng);
+        server.last_start = start;
+        server.busy_until.push(Reverse(done));
+        (Answer::Served, done)
     }
 
     pub fn apply(&mut self, event: &Event, now: Time) {
         for &index in &event.backends {
             let server = &mut self.servers[index];
-            server.model.service = event.service.unwrap_or(server.model.service);
-            server.model.concurrency = event.concurrency.or(server.model.concurrency);
+
             match event.action {
                 Some(Action::Die) => {
                     server.answer = Answer::Refused;
                     server.busy_until.clear();
+                    server.last_start = now;
                 }
                 Some(Action::Fail) => server.answer = Answer::Unavailable,
                 Some(Action::Recover) => server.answer = Answer::Served,

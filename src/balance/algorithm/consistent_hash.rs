@@ -2,9 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
 use super::Field;
+use crate::balance::ring::mix;
 use crate::balance::roster::Roster;
 
 /// The backend that `pin` gives the key, if it is `wanted`. A name's DNS records share its keys.
@@ -12,7 +11,7 @@ use crate::balance::roster::Roster;
 pub fn pinned(roster: &Roster, key: u64, wanted: impl Fn(usize) -> bool) -> Option<usize> {
     let layout = &roster.layout;
     let group = layout.pins.get(&key)?.iter().copied();
-    let affinity = |&index: &usize| xxh3_64_with_seed(layout.members[index].name.as_bytes(), key);
+    let affinity = |&index: &usize| mix(roster.seats[index].backend.name_hash.0, key);
     group.filter(|&index| wanted(index)).max_by_key(affinity)
 }
 

@@ -7,6 +7,10 @@ use smallvec::SmallVec;
 
 use super::{Field, random};
 
+/// Past this many choices, rivals are taken in a row from a random place, which keeps them distinct
+/// at no cost.
+const MOST_DRAWS: usize = 16;
+
 #[inline]
 pub(super) fn pick(field: Field, choices: usize, rng: &mut impl Rng) -> Option<usize> {
     let is_idle = |index| field.seat(index).backend.load() == 0;
@@ -23,7 +27,13 @@ pub(super) fn best_of(
     is_better: impl Fn(usize, usize) -> bool,
 ) -> Option<usize> {
     let mut best = random::pick(field, rng)?;
-    let mut drawn = SmallVec::<[usize; 16]>::new();
+    if choices > MOST_DRAWS {
+        let others = field.indices_from(field.tier().draw(rng));
+        let rivals = others.filter(|&index| index != best && field.admits(index));
+        let better = |best, rival| if is_better(rival, best) { rival } else { best };
+        return Some(rivals.take(choices - 1).fold(best, better));
+    }
+    let mut drawn = SmallVec::<[usize; MOST_DRAWS]>::new();
     drawn.push(best);
     while drawn.len() < choices.min(field.tier().indices.len()) && !unbeatable(best) {
         let is_new = |index| !drawn.contains(&index) && field.admits(index);
