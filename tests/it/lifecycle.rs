@@ -195,20 +195,13 @@ async fn connections_in_the_accept_queue_are_served_at_shutdown() {
 async fn at_shutdown_a_client_is_either_served_or_refused_before_it_sends() {
     let (backend, port) = (Backend::named(Http1, "a"), Port::reserve());
     let proxy = Proxy::start(Config::http([backend.address()]).listen(port.address())).await;
-    let client = async |signals: bool| {
-        let mut served = 0;
-        while let Ok(socket) = TcpStream::connect(port.address()).await {
-            assert_eq!(Wire::new(socket).exchange(raw_get("/")).await.text(), "a");
-            served += 1;
-            if signals && served == 10 {
-                proxy.signal(Signal::SIGTERM);
-            }
-        }
+    let clients = (0..16).map(|_| ask_until_refused(port.address()));
+    let stop = async {
+        let is_busy = async || proxy.count("requests_total").await > 32;
+        eventually("clients are served", is_busy).await;
+        proxy.signal(Signal::SIGTERM);
     };
-    soon(futures_util::future::join_all(
-        (0..16).map(|index| client(index == 0)),
-    ))
-    .await;
+    soon(async { tokio::join!(futures_util::future::join_all(clients), stop) }).await;
 }
 
 #[tokio::test]

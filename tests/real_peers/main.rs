@@ -7,6 +7,7 @@ mod dns;
 mod edge;
 mod keepalived;
 mod page;
+mod ports;
 mod postgres;
 mod prometheus;
 mod redis;

@@ -72,3 +72,11 @@ async fn client(address: SocketAddr, keep_alive: bool, counts: Arc<Counts>) {
         }
     }
 }
+
+/// Makes a connection for each request, until one is refused. Each that is made must be served.
+pub async fn ask_until_refused(address: SocketAddr) {
+    while let Ok(socket) = tokio::net::TcpStream::connect(address).await {
+        let reply = Wire::new(socket).exchange(raw_get("/")).await;
+        assert_eq!(reply.outcome(), "200");
+    }
+}

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
+use tokio::net::UdpSocket;
 
 use super::{Supervisor, fill_accept_queue};
 use crate::cli::{assert_has, refusal};
@@ -164,4 +165,25 @@ async fn systemd_is_told_of_the_successor_which_cleans_up_at_its_end() {
     kill(successor, Signal::SIGTERM).unwrap();
     assert_eq!(supervisor.hears().await, "STOPPING=1\n");
     eventually("the socket is gone", async || !socket.exists()).await;
+}
+
+#[tokio::test]
+async fn the_successor_takes_over_udp_sockets() {
+    let backend = UdpSocket::bind(ANY_PORT).await.unwrap();
+    let config = Config::http([backend.local_addr().unwrap()]);
+    let mut proxy = Proxy::start(config.frontend("protocol = 'udp'\nudp.replies = 1")).await;
+    let client = UdpSocket::bind(ANY_PORT).await.unwrap();
+    client.connect(proxy.web()).await.unwrap();
+    let exchange = async || {
+        let mut byte = [0];
+        client.send(b"?").await.unwrap();
+        let (_, flow) = soon(backend.recv_from(&mut byte)).await.unwrap();
+        backend.send_to(b"!", flow).await.unwrap();
+        soon(client.recv(&mut byte)).await.unwrap();
+        assert_eq!(&byte, b"!");
+    };
+    exchange().await;
+    upgrade(&proxy.folder).await;
+    assert!(proxy.wait_for_exit().await.success());
+    exchange().await;
 }

@@ -85,3 +85,23 @@ async fn the_admin_listener_moves() {
     assert_eq!(reply.outcome(), "200");
     assert!(TcpStream::connect(old.address()).await.is_err());
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn when_a_frontend_goes_a_client_is_either_served_or_refused_before_it_sends() {
+    let (backend, port) = (Backend::named(Http1, "a"), Port::reserve());
+    let plain = || Config::http([backend.address()]);
+    let more = format!(
+        "frontends.more = {{ listen = '{}', pool = 'app' }}",
+        port.address()
+    );
+    let proxy = Proxy::start(plain().top(more)).await;
+    let mut silent = Wire::connect(port.address()).await;
+    let clients =
+        futures_util::future::join_all((0..16).map(|_| ask_until_refused(port.address())));
+    let removal = async {
+        proxy.reload(plain()).await;
+        assert_eq!(silent.exchange(raw_get("/")).await.text(), "a");
+    };
+    soon(async { tokio::join!(clients, removal) }).await;
+}
