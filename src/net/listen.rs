@@ -4,13 +4,15 @@
 //! only afterwards. So its siblings can join it, yet a second instance finds the address taken,
 //! however closely the two start.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -176,8 +178,22 @@ impl Listener {
 
     /// The next connection, non-blocking and not yet registered with any thread.
     pub async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        let accept = |_: &Arc<Socket>| self.accept_now();
-        self.0.async_io(Interest::READABLE, accept).await
+        loop {
+            let mut ready = poll_fn(|cx| self.0.poll_read_ready(cx)).await?;
+            if let Ok(accepted) = ready.try_io(|_| self.accept_now()) {
+                if self.is_queue_empty() {
+                    ready.clear_ready();
+                }
+                return accepted;
+            }
+        }
+    }
+
+    /// Far cheaper than an `accept` that fails: Linux makes the new socket before it looks for a
+    /// connection, and that was a tenth of the cost of a short one.
+    fn is_queue_empty(&self) -> bool {
+        let listener = PollFd::new(self.0.get_ref().as_fd(), PollFlags::POLLIN);
+        poll(&mut [listener], PollTimeout::ZERO) == Ok(0)
     }
 
     /// Asks the kernel, whatever readiness was last seen: `WouldBlock` is an empty queue.
