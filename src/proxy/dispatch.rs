@@ -8,7 +8,6 @@ use super::account::Account;
 use super::visitor::Visitor;
 use super::{Site, Upstream, View, blame};
 use crate::balance::{self, Acquired, Backend, Lease, Ticket, Tried};
-use crate::config::{Address, Target};
 use crate::failure::{Failure, Reason};
 use crate::net::proxy_protocol::{self, Addresses};
 use crate::net::{Alarm, Stream, clock};
@@ -139,14 +138,10 @@ impl<'a> Dispatch<'a> {
             .settings
             .proxy_protocol
             .map(|version| proxy_protocol::encode(version, self.announced));
-        let target = match (backend.host(), backend.address()) {
-            (Some(name), Address::Tcp(address)) => Target::Host {
-                name: name.into(),
-                port: address.port(),
-            },
-            (_, address) => Target::Fixed(address.clone()),
-        };
-        let tls = plan.tls.as_ref().map(|connector| (connector, &target));
+        let tls = plan
+            .tls
+            .as_ref()
+            .map(|connector| (connector, backend.host()));
         let dial = |address| {
             upstream::dial(
                 address,

@@ -8,17 +8,18 @@ use nix::errno::Errno;
 use rustls::client::UnbufferedClientConnection;
 use socket2::SockAddr;
 
-use crate::config::{Address, Target};
+use crate::config::Address;
 use crate::failure::{Failure, Reason};
 use crate::net::tls::Connector;
 use crate::net::{Session, Socket, Stream};
 
 /// Connects, sends `preamble`, and then makes the TLS handshake. The caller sets the time limit.
+/// Beside the connector is the host name that `address` was looked up by, if any.
 pub async fn dial(
     address: &Address,
     keepalive: Option<Duration>,
     preamble: &[u8],
-    tls: Option<(&Connector, &Target)>,
+    tls: Option<(&Connector, Option<&str>)>,
 ) -> Result<Stream, Failure> {
     let failed = |error| connect_failure(address, &error);
     let peer = match address {
@@ -27,17 +28,19 @@ pub async fn dial(
     };
     let mut stream = Stream::new(Socket::connect(&peer, keepalive).await.map_err(failed)?);
     stream.output.extend(preamble);
-    let Some((connector, target)) = tls else {
+    let Some((connector, host)) = tls else {
         poll_fn(|cx| stream.poll_flush(cx)).await.map_err(failed)?;
         return Ok(stream);
     };
     let failed = |error: &dyn std::fmt::Display| {
         Failure::new(Reason::BackendTls, format!("{address}: {error}"))
     };
-    let session =
-        UnbufferedClientConnection::new(connector.config().clone(), connector.server_name(target)?)
-            .map(Session::Client)
-            .map_err(|error| failed(&error))?;
+    let session = UnbufferedClientConnection::new(
+        connector.config().clone(),
+        connector.server_name(host, address)?,
+    )
+    .map(Session::Client)
+    .map_err(|error| failed(&error))?;
     Box::pin(stream.handshake(session))
         .await
         .map_err(|error| failed(&error))?;

@@ -12,7 +12,7 @@ use rustls::{
 };
 
 use super::{HAS_DEFAULTS, PROVIDER, pem, reported};
-use crate::config::{Address, BackendProtocol, BackendTls, Diagnostic, Diagnostics, Target};
+use crate::config::{Address, BackendProtocol, BackendTls, Diagnostic, Diagnostics};
 use crate::failure::{Failure, Reason};
 
 /// Read once: a file may have a thousand pools, and a system has over a hundred roots.
@@ -66,15 +66,18 @@ impl Connector {
         &self.config
     }
 
-    /// The name to ask for and verify: the pool's `server_name`, or the backend's host as written.
-    pub fn server_name(&self, backend: &Target) -> Result<ServerName<'static>, Failure> {
-        let host = match (&self.server_name, backend) {
-            (Some(name), _) => return Ok(name.clone()),
-            (_, Target::Fixed(Address::Tcp(address))) => return Ok(address.ip().into()),
-            (_, Target::Fixed(Address::Unix(_))) => "localhost",
-            (_, Target::Host { name, .. }) => name,
-            // What follows `_service._protocol.`. DNS is not trusted to say whom to trust.
-            (_, Target::Srv(name)) => name.splitn(3, '.').last().unwrap_or(name),
+    /// The name to ask for and verify: the pool's `server_name`, or else the `host` that the
+    /// backend was looked up by, or else its address.
+    pub fn server_name(
+        &self,
+        host: Option<&str>,
+        address: &Address,
+    ) -> Result<ServerName<'static>, Failure> {
+        let host = match (&self.server_name, host, address) {
+            (Some(name), ..) => return Ok(name.clone()),
+            (_, Some(host), _) => host,
+            (.., Address::Tcp(address)) => return Ok(address.ip().into()),
+            (.., Address::Unix(_)) => "localhost",
         };
         parse_name(host).map_err(|why| Failure::new(Reason::BackendTls, why))
     }

@@ -10,7 +10,7 @@ use rustls::{ClientConfig, ClientConnection, Connection, HandshakeKind, ServerCo
 use tempfile::TempDir;
 
 use super::*;
-use crate::config::{BackendProtocol, BackendTls, Certificate, FrontendTls, Severity};
+use crate::config::{Address, BackendProtocol, BackendTls, Certificate, FrontendTls, Severity};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -349,13 +349,13 @@ fn a_backend_may_be_its_own_authority() {
 
 #[test]
 fn the_server_name_is_the_host_as_written() {
-    for (backend, expected) in [
-        ("App.internal.:443", "app.internal"),
-        ("[::1]:443", "::1"),
-        ("unix:/run/app.sock", "localhost"),
-        ("_https._tcp.app.internal", "app.internal"),
+    let tcp = Address::Tcp("[::1]:443".parse().unwrap());
+    for (host, address, expected) in [
+        (Some("app.internal."), &tcp, "app.internal"),
+        (None, &tcp, "::1"),
+        (None, &Address::Unix("app.sock".into()), "localhost"),
     ] {
-        let name = connector(None).server_name(&backend.parse().unwrap());
+        let name = connector(None).server_name(host, address);
         assert_eq!(name.unwrap().to_str(), expected);
     }
 }

@@ -96,7 +96,10 @@ impl Check {
                 },
                 _ => Target::Fixed(address.clone()),
             };
-            let tls = self.tls.as_ref().map(|connector| (connector, &target));
+            let tls = self
+                .tls
+                .as_ref()
+                .map(|connector| (connector, backend.host()));
             Ok((dial(&address, None, &self.preamble, tls).await?, target))
         };
         let first: Result<_, Failure> = attempt(backend.address()).await;
