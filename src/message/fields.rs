@@ -1,10 +1,11 @@
 //! Header and trailer fields, with their order and letter case kept.
 //!
-//! Names and values are spans of one byte arena, and arenas are recycled within a thread, so a
-//! message costs no allocation. Callers supply valid names and values: nothing is checked here.
+//! Each field is a line, `name: value` and CRLF, in one byte arena. An HTTP/1 head is thus copied
+//! in and out in a few pieces. Arenas are recycled within a thread, so a message costs no allocation.
+//! Callers supply valid names and values: nothing is checked here.
 
 use std::cell::RefCell;
-use std::{fmt, mem};
+use std::{fmt, iter, mem};
 
 macro_rules! names {
     ($($variant:ident = $text:literal,)*) => {
@@ -70,9 +71,25 @@ pub struct Span {
 
 #[derive(Clone, Copy)]
 struct Entry {
-    name: Span,
-    value: Span,
+    line: Span,
+    colon: u32,
     known: Option<Name>,
+}
+
+impl Entry {
+    fn name(self) -> Span {
+        Span {
+            start: self.line.start,
+            end: self.colon,
+        }
+    }
+
+    fn value(self) -> Span {
+        Span {
+            start: self.colon + 2,
+            end: self.line.end - 2,
+        }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -103,14 +120,29 @@ impl Fields {
         }
     }
 
-    /// Keeps bytes that belong to the message but are not a field.
-    pub fn store(&mut self, bytes: &[u8]) -> Span {
-        self.store_with(|arena| arena.extend_from_slice(bytes))
+    /// The fields in `text`, given as the names and values that a parser has found in it.
+    #[inline]
+    pub fn parsed<'a>(text: &[u8], found: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Fields {
+        let mut fields = Fields::new();
+        fields.store(text);
+        for (name, value) in found {
+            let offset = |part: &[u8]| part.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
+            let (start, colon) = (offset(name), offset(name).wrapping_add(name.len()));
+            let end = colon.wrapping_add(value.len() + 4);
+            match text.get(colon..end) {
+                Some([b':', b' ', .., b'\r', b'\n']) if offset(value) == colon + 2 => {
+                    fields.push_line(start, colon, end, Name::recognise(name));
+                }
+                _ => fields.push(name, value),
+            }
+        }
+        fields
     }
 
-    fn store_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> Span {
+    /// Keeps bytes that belong to the message but are not a field.
+    pub fn store(&mut self, bytes: &[u8]) -> Span {
         let start = self.storage.arena.len() as u32;
-        write(&mut self.storage.arena);
+        self.storage.arena.extend_from_slice(bytes);
         let end = self.storage.arena.len() as u32;
         Span { start, end }
     }
@@ -120,31 +152,71 @@ impl Fields {
     }
 
     pub fn push(&mut self, name: &[u8], value: &[u8]) {
-        let known = Name::recognise(name);
-        let (name, value) = (self.store(name), self.store(value));
-        self.push_entry(Entry { name, value, known });
+        self.write_line(name, Name::recognise(name), |arena| {
+            arena.extend_from_slice(value)
+        });
     }
 
+    #[inline]
     pub fn add(&mut self, name: Name, value: &[u8]) {
         self.add_with(name, |arena| arena.extend_from_slice(value));
     }
 
     /// Adds a field whose value is whatever `write` appends.
+    #[inline]
     pub fn add_with(&mut self, name: Name, write: impl FnOnce(&mut Vec<u8>)) {
-        let known = Some(name);
-        let (name, value) = (self.store(name.text().as_bytes()), self.store_with(write));
-        self.push_entry(Entry { name, value, known });
+        self.write_line(name.text().as_bytes(), Some(name), write);
     }
 
-    fn push_entry(&mut self, entry: Entry) {
-        self.seen |= entry.known.map_or(0, Name::bit);
-        self.storage.entries.push(entry);
+    #[inline(always)]
+    fn write_line(&mut self, name: &[u8], known: Option<Name>, write: impl FnOnce(&mut Vec<u8>)) {
+        let arena = &mut self.storage.arena;
+        let start = arena.len();
+        arena.extend_from_slice(name);
+        arena.extend_from_slice(b": ");
+        write(arena);
+        arena.extend_from_slice(b"\r\n");
+        let end = arena.len();
+        self.push_line(start, start + name.len(), end, known);
     }
 
+    #[inline]
+    fn push_line(&mut self, start: usize, colon: usize, end: usize, known: Option<Name>) {
+        self.seen |= known.map_or(0, Name::bit);
+        let line = Span {
+            start: start as u32,
+            end: end as u32,
+        };
+        self.storage.entries.push(Entry {
+            line,
+            colon: colon as u32,
+            known,
+        });
+    }
+
+    /// The fields as HTTP/1 lines, in as few pieces as their places in the arena allow.
+    pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
+        let mut lines = self
+            .storage
+            .entries
+            .iter()
+            .map(|entry| entry.line)
+            .peekable();
+        iter::from_fn(move || {
+            let mut run = lines.next()?;
+            while let Some(line) = lines.next_if(|line| line.start == run.end) {
+                run.end = line.end;
+            }
+            Some(self.text(run))
+        })
+    }
+
+    #[inline]
     pub fn get(&self, name: Name) -> Option<&[u8]> {
         self.all(name).next()
     }
 
+    #[inline]
     pub fn all(&self, name: Name) -> impl DoubleEndedIterator<Item = &[u8]> {
         let entries = match self.seen & name.bit() {
             0 => &[][..],
@@ -153,7 +225,7 @@ impl Fields {
         let matching = entries
             .iter()
             .filter(move |entry| entry.known == Some(name));
-        matching.map(|entry| self.text(entry.value))
+        matching.map(|entry| self.text(entry.value()))
     }
 
     /// The members of a comma-separated list, across every field of that name.
@@ -173,9 +245,10 @@ impl Fields {
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], &[u8])> {
         let entries = self.storage.entries.iter();
-        entries.map(|entry| (self.text(entry.name), self.text(entry.value)))
+        entries.map(|entry| (self.text(entry.name()), self.text(entry.value())))
     }
 
+    #[inline]
     pub fn remove(&mut self, name: Name) {
         if self.seen & name.bit() != 0 {
             self.seen &= !name.bit();
@@ -188,7 +261,7 @@ impl Fields {
     /// Keeps the fields whose name `keep` accepts.
     pub fn retain(&mut self, mut keep: impl FnMut(&[u8]) -> bool) {
         let Storage { arena, entries } = &mut self.storage;
-        entries.retain(|entry| keep(entry.name.of(arena)));
+        entries.retain(|entry| keep(entry.name().of(arena)));
     }
 }
 

@@ -1,11 +1,13 @@
 //! A non-blocking stream socket, TCP or Unix, that makes no system call it can do without.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+// It calls the kernel directly, without the C library's work for thread cancellation.
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::{SockAddr, SockRef, Type};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -13,11 +15,11 @@ use tokio::net::TcpStream;
 use super::listen;
 use crate::telemetry::Meter;
 
-/// Holds a write back so that the close that follows shares its packet.
+/// Holds a write back so that what follows at once, a close or more data, shares its packet.
 #[cfg(target_os = "linux")]
-const BEFORE_CLOSE: i32 = nix::libc::MSG_MORE;
+const MORE: SendFlags = SendFlags::MORE;
 #[cfg(not(target_os = "linux"))]
-const BEFORE_CLOSE: i32 = 0;
+const MORE: SendFlags = SendFlags::empty();
 
 pub struct Socket {
     /// Only a source of readiness, which is the same for a Unix socket.
@@ -76,19 +78,20 @@ impl Socket {
     pub fn poll_read(&self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
         // A short read has emptied the socket, which saves the read that would say so.
         let room = into.len();
-        self.poll_receive(cx, |mut socket| socket.read(into), |count| count < room)
+        let read = |socket: &_| Ok(recv(socket, &mut *into, RecvFlags::empty())?.0);
+        self.poll_receive(cx, read, |count| count < room)
     }
 
     /// Runs `receive` when there is something to take. `emptied` tells from its count if that was all.
     pub(super) fn poll_receive(
         &self,
         cx: &mut Context<'_>,
-        mut receive: impl FnMut(&socket2::Socket) -> io::Result<usize>,
+        mut receive: impl FnMut(&TcpStream) -> io::Result<usize>,
         emptied: impl Fn(usize) -> bool,
     ) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.fd.poll_read_ready(cx))?;
-            match receive(&self.raw()) {
+            match receive(&self.fd) {
                 Ok(count) => {
                     if count > 0 && emptied(count) {
                         self.await_next(Interest::READABLE);
@@ -113,18 +116,18 @@ impl Socket {
         bytes: &[u8],
         last: bool,
     ) -> Poll<io::Result<usize>> {
-        let flags = if last { BEFORE_CLOSE } else { 0 };
-        self.poll_send(cx, |socket| socket.send_with_flags(bytes, flags))
+        let flags = if last { MORE } else { SendFlags::empty() };
+        self.poll_send(cx, |socket| Ok(send(socket, bytes, flags)?))
     }
 
-    /// Runs `send` at once, since there is nearly always room, and again whenever there is more.
+    /// Runs `write` at once, since there is nearly always room, and again whenever there is more.
     pub(super) fn poll_send(
         &self,
         cx: &mut Context<'_>,
-        mut send: impl FnMut(&socket2::Socket) -> io::Result<usize>,
+        mut write: impl FnMut(&TcpStream) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
         loop {
-            match send(&self.raw()) {
+            match write(&self.fd) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.await_next(Interest::WRITABLE);
                     ready!(self.fd.poll_write_ready(cx))?;

@@ -16,6 +16,8 @@ pub struct Direction {
     pub state: State,
     /// When a byte last moved.
     pub stirred_at: Time,
+    /// `stirred_at` is as good as now, so the clock need not be read.
+    just_begun: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -33,6 +35,7 @@ impl Direction {
             pump: Pump::default(),
             state: State::Running,
             stirred_at: now,
+            just_begun: true,
         }
     }
 
@@ -47,7 +50,7 @@ impl Direction {
             return Ok(());
         }
         let polled = self.pump.poll(cx, source, sink);
-        if mem::take(&mut self.pump.stirred) {
+        if mem::take(&mut self.pump.stirred) & !mem::take(&mut self.just_begun) {
             self.stirred_at = clock::now();
         }
         let Poll::Ready(result) = polled else {

@@ -4,11 +4,10 @@
 //! for one request.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::task::{Context, Poll};
 
 use super::exchange::exchange;
-use super::{http2, reply};
+use super::{discard, http2, reply};
 use crate::failure::Failure;
 use crate::message::Name;
 use crate::net::{Alarm, Stream, clock};
@@ -16,11 +15,6 @@ use crate::proxy::blame;
 use crate::proxy::visitor::{Unserved, Visitor, read_until};
 use crate::wire::http1::Connection;
 use crate::wire::http2::PREFACE;
-
-/// After the last response, what the client still sends is read and dropped for at most this long,
-const LINGER: Duration = Duration::from_secs(30);
-/// or until it has been silent for this long.
-const LINGER_SILENCE: Duration = Duration::from_secs(2);
 
 struct Session {
     visitor: Visitor,
@@ -187,23 +181,10 @@ impl Session {
     }
 
     async fn linger(&mut self) {
-        let (stream, mut heard_at) = (&mut self.connection.stream, clock::now());
-        let limit = heard_at + LINGER;
-        let mut poll_ended =
-            |cx: &mut Context<'_>, heard_at: &mut _| -> Poll<std::io::Result<()>> {
-                ready!(stream.poll_shut_down(cx))?;
-                loop {
-                    stream.input.clear();
-                    if ready!(stream.poll_fill(cx))? == 0 {
-                        return Poll::Ready(Ok(()));
-                    }
-                    *heard_at = clock::now();
-                }
-            };
-        poll_fn(|cx| match poll_ended(cx, &mut heard_at) {
-            Poll::Ready(_) => Poll::Ready(()),
-            Poll::Pending => self.alarm.poll(cx, limit.min(heard_at + LINGER_SILENCE)),
-        })
-        .await
+        let stream = &mut self.connection.stream;
+        // What doesn't go at once is the rest of a response that has already failed.
+        if let Poll::Ready(Ok(())) = poll_fn(|cx| Poll::Ready(stream.poll_shut_down(cx))).await {
+            discard::linger(stream, &mut self.alarm).await;
+        }
     }
 }

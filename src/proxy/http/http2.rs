@@ -10,7 +10,7 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 
 use super::exchange::exchange;
-use super::reply;
+use super::{discard, reply};
 use crate::net::{Alarm, Broken, Stream, clock};
 use crate::proxy::account::Account;
 use crate::proxy::blame;
@@ -109,23 +109,29 @@ impl Session {
         }
         let (visitor, view) = (self.visitor.clone(), self.visitor.site.view());
         let seat = visitor.site.enrol();
-        let (mut client, mut request) =
+        let (mut client, request) =
             ClientStream::new(request, responder, view.plan.settings.max_header_size);
-        tokio::task::spawn_local(async move {
+        let mut request = request.map_err(blame::client);
+        // Boxed first, as spawning would copy the whole future several times.
+        tokio::task::spawn_local(Box::pin(async move {
             seat.take().await;
             let mut alarm = Alarm::default();
-            if let Ok(request) = &mut request {
-                return exchange(&visitor, &view, &mut client, &mut alarm, request).await;
+            match &mut request {
+                Ok(request) => exchange(&visitor, &view, &mut client, &mut alarm, request).await,
+                Err(failure) => {
+                    Box::pin(reply::refuse(
+                        &visitor,
+                        Some(&mut client),
+                        &mut alarm,
+                        failure,
+                    ))
+                    .await
+                }
             }
-            if let Err(broken) = request {
-                Box::pin(reply::refuse(
-                    &visitor,
-                    Some(&mut client),
-                    &mut alarm,
-                    &blame::client(broken),
-                ))
-                .await;
+            // A gRPC client goes on sending until it is reset, and expects that.
+            if client.is_still_sending() && !request.is_ok_and(|request| request.is_grpc()) {
+                Box::pin(discard::linger(&mut client, &mut alarm)).await;
             }
-        });
+        }));
     }
 }

@@ -1,6 +1,7 @@
 //! HTTP: a driver for each version's connections, and one exchange for both.
 
 mod attempt;
+mod discard;
 mod exchange;
 mod http1;
 mod http2;

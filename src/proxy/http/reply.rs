@@ -1,20 +1,18 @@
 //! Sending a reply of the proxy's own.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll, Waker};
+use std::time::SystemTime;
 
+use super::discard;
 use crate::failure::{Failure, Reason};
 use crate::message::Body;
-use crate::net::{Alarm, Piece, Source, clock};
+use crate::net::{Alarm, clock};
 use crate::policy::Reply;
 use crate::proxy::account::Account;
 use crate::proxy::blame;
 use crate::proxy::flow::Timeout;
 use crate::proxy::visitor::Visitor;
 use crate::wire::Client;
-
-/// A request body that has already arrived is dropped, up to this much, to keep its connection.
-const MOST_DISCARDED: usize = 256 * 1024;
 
 /// With `last`, or if the request's body has not all arrived, an HTTP/1 connection then closes.
 pub async fn send(
@@ -25,8 +23,15 @@ pub async fn send(
     mut reply: Reply,
     last: bool,
 ) -> Result<(), Failure> {
-    let last = last || !discard_body(client) || visitor.site.is_closing();
+    let last = last || !discard::arrived(client) || visitor.site.is_closing();
     account.status = Some(reply.response.status);
+    let fields = &mut reply.response.fields;
+    if fields.named(b"Date").next().is_none() {
+        fields.push(
+            b"Date",
+            httpdate::fmt_http_date(SystemTime::now()).as_bytes(),
+        );
+    }
     client.respond(&mut reply.response, last);
     if reply.response.body != Body::None {
         account.bytes_out = reply.body.len() as u64;
@@ -64,18 +69,4 @@ pub async fn refuse(
         .await;
     }
     account.close(&visitor.site, &visitor.site.view(), None, Some(failure));
-}
-
-/// Whether that reached the body's end.
-fn discard_body(client: &mut impl Source) -> bool {
-    let mut discarded = 0;
-    while discarded < MOST_DISCARDED {
-        let count = match client.poll_piece(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(Ok(Piece::Data(data))) => data.len(),
-            other => return matches!(other, Poll::Ready(Ok(Piece::End(_)))),
-        };
-        client.consume(count);
-        discarded += count;
-    }
-    false
 }

@@ -13,6 +13,8 @@ use crate::message::{Body, Fields, Name, Request, Response};
 use crate::net::{Broken, Buffer};
 use crate::wire::rules::{self, MOST_FIELDS};
 
+const USUAL_FIELDS: usize = 64;
+
 /// A head, and what it says about its connection.
 #[derive(Debug)]
 pub struct Parsed<Head> {
@@ -35,10 +37,28 @@ pub fn head_end(input: &[u8], searched: usize) -> Option<usize> {
 
 /// `None` until the whole head has arrived.
 pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
-    let mut room = [const { MaybeUninit::uninit() }; MOST_FIELDS];
+    with_room(|room| request_in(input, room))
+}
+
+/// `None` until the whole head has arrived. `to_head` says that the request was a `HEAD`.
+pub fn parse_response(input: &[u8], to_head: bool) -> Result<Option<Parsed<Response>>, Broken> {
+    with_room(|room| response_in(input, to_head, room))
+}
+
+type Room<'a> = [MaybeUninit<Header<'a>>];
+
+/// Room for the most fields would span eight pages of the stack, so the usual number is tried first.
+fn with_room<'a, T>(parse: impl Fn(&mut Room<'a>) -> Result<T, Broken>) -> Result<T, Broken> {
+    match parse(&mut [MaybeUninit::uninit(); USUAL_FIELDS]) {
+        Err(Broken::HeadTooLarge(_)) => parse(&mut Box::new_uninit_slice(MOST_FIELDS)),
+        result => result,
+    }
+}
+
+fn request_in<'a>(input: &'a [u8], room: &mut Room<'a>) -> Result<Option<Parsed<Request>>, Broken> {
     let mut raw = httparse::Request::new(&mut []);
     let status = raw
-        .parse_with_uninit_headers(input, &mut room)
+        .parse_with_uninit_headers(input, room)
         .map_err(explain)?;
     let (Status::Complete(len), Some(method), Some(target)) = (status, raw.method, raw.path) else {
         return Ok(None);
@@ -46,7 +66,7 @@ pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
     let method =
         Method::from_bytes(method.as_bytes()).map_err(|_| explain(httparse::Error::Token))?;
     let version = version(raw.version);
-    let mut fields = collect(raw.headers);
+    let mut fields = collect(&input[..len], raw.headers);
 
     if fields.all(Name::Host).nth(1).is_some() {
         return Err(Broken::Malformed("there are two Host fields"));
@@ -89,21 +109,23 @@ pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
     }))
 }
 
-/// `None` until the whole head has arrived. `to_head` says that the request was a `HEAD`.
-pub fn parse_response(input: &[u8], to_head: bool) -> Result<Option<Parsed<Response>>, Broken> {
-    let mut room = [const { MaybeUninit::uninit() }; MOST_FIELDS];
+fn response_in<'a>(
+    input: &'a [u8],
+    to_head: bool,
+    room: &mut Room<'a>,
+) -> Result<Option<Parsed<Response>>, Broken> {
     let mut raw = httparse::Response::new(&mut []);
     let status = ParserConfig::default()
         // RFC 9112 section 5.1 has a proxy remove these spaces from a response.
         .allow_spaces_after_header_name_in_responses(true)
-        .parse_response_with_uninit_headers(&mut raw, input, &mut room)
+        .parse_response_with_uninit_headers(&mut raw, input, room)
         .map_err(explain)?;
     let (Status::Complete(len), Some(code)) = (status, raw.code) else {
         return Ok(None);
     };
     let status = StatusCode::from_u16(code).map_err(|_| explain(httparse::Error::Status))?;
     let version = version(raw.version);
-    let mut fields = collect(raw.headers);
+    let mut fields = collect(&input[..len], raw.headers);
 
     let framing = framing(&mut fields, version)?.unwrap_or(Framing::UntilClose);
     let options = Options::take(&mut fields, version);
@@ -133,7 +155,9 @@ pub fn parse_trailers(section: &[u8]) -> Result<Fields, Broken> {
     let bare_feed =
         memchr::memchr_iter(b'\n', section).any(|feed| !section[..feed].ends_with(b"\r"));
     match httparse::parse_headers(section, &mut room).map_err(explain)? {
-        Status::Complete((_, headers)) if !bare_feed => Ok(rules::trailers(collect(headers))),
+        Status::Complete((_, headers)) if !bare_feed => {
+            Ok(rules::trailers(collect(section, headers)))
+        }
         _ => Err(explain(httparse::Error::NewLine)),
     }
 }
@@ -158,12 +182,13 @@ fn version(minor: Option<u8>) -> Version {
     }
 }
 
-fn collect(headers: &[Header<'_>]) -> Fields {
-    let mut fields = Fields::new();
-    for header in headers {
-        fields.push(header.name.as_bytes(), header.value);
-    }
-    fields
+fn collect(head: &[u8], headers: &[Header<'_>]) -> Fields {
+    Fields::parsed(
+        head,
+        headers
+            .iter()
+            .map(|header| (header.name.as_bytes(), header.value)),
+    )
 }
 
 fn body(framing: Framing) -> Body {
@@ -248,12 +273,7 @@ impl Options {
 }
 
 pub fn write_fields(out: &mut Buffer, fields: &Fields) {
-    for (name, value) in fields.iter() {
-        out.extend(name);
-        out.extend(b": ");
-        out.extend(value);
-        out.extend(b"\r\n");
-    }
+    fields.lines().for_each(|lines| out.extend(lines));
 }
 
 /// Writes the head as HTTP/1.1, and gives the framing that its body must have.

@@ -64,6 +64,10 @@ impl ClientStream {
             request,
         )
     }
+
+    pub fn is_still_sending(&self) -> bool {
+        !self.incoming.is_spent()
+    }
 }
 
 impl Source for ClientStream {
