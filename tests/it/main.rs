@@ -25,6 +25,7 @@ mod proxy_protocol;
 mod reload;
 mod retries;
 mod routing;
+mod sharding;
 mod sticky;
 mod timeouts;
 mod tls;

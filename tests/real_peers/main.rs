@@ -11,3 +11,5 @@ mod ports;
 mod postgres;
 mod prometheus;
 mod redis;
+mod s3;
+mod web;
