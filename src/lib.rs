@@ -6,6 +6,7 @@
 // The vocabulary that every layer shares.
 pub mod failure;
 pub mod message;
+pub mod stamp;
 pub mod time;
 
 // Decisions, free of sockets and clocks.

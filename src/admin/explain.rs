@@ -59,7 +59,6 @@ pub fn explain(snapshot: &Snapshot, question: &Question) -> Result<String, Strin
         lines: Vec::new(),
         client: routed.client_ip,
         request,
-        server_name,
     };
     report.say("frontend", describe(frontend));
     report.say("client", routed.client_ip);
@@ -85,7 +84,6 @@ struct Report<'a> {
     client: IpAddr,
     /// As the backend would get it.
     request: Option<Request>,
-    server_name: Option<&'a str>,
 }
 
 impl Report<'_> {
@@ -158,21 +156,8 @@ impl Report<'_> {
     fn pool(&mut self, id: PoolId, forward: &Forward) {
         let plan = &self.snapshot.pools[id.0];
         let (settings, request) = (&plan.settings, self.request.as_ref());
-        let value = |key: &Key| match request {
-            Some(request) => policy::key(key, request),
-            None => self
-                .server_name
-                .filter(|_| *key == Key::Host)
-                .map(|it| it.as_bytes().into()),
-        };
-        let hash_key = value(&settings.hash_key);
-        let sticky_key = settings
-            .sticky
-            .as_ref()
-            .and_then(|sticky| match &sticky.by {
-                StickyBy::Table(key) => value(key),
-                StickyBy::Cookie { name, .. } => policy::cookie(request?, name).map(Into::into),
-            });
+        let keys = request.map(|request| policy::balancing_keys(settings, request));
+        let (hash_key, sticky_key) = keys.unwrap_or_default();
         let asked = balance::Request {
             hash_key: hash_key.as_deref(),
             sticky_key: sticky_key.as_deref(),

@@ -14,7 +14,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::{AbortHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
@@ -36,9 +36,10 @@ static REPORTING: Semaphore = Semaphore::const_new(1);
 
 type Response = http::Response<Full<Bytes>>;
 
-/// Serves until dropped. Open connections then finish by themselves.
+/// Serves until dropped. Open connections then close after the answer that they are waiting for.
 pub async fn serve(listener: TcpListener, state: Arc<State>) {
     let mut open = Vec::<AbortHandle>::new();
+    let serving = watch::Sender::new(());
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             // Most likely out of descriptors, which only time cures.
@@ -49,11 +50,12 @@ pub async fn serve(listener: TcpListener, state: Arc<State>) {
         if open.len() >= MAX_CONNECTIONS {
             open.remove(0).abort();
         }
-        open.push(tokio::spawn(converse(socket, state.clone())).abort_handle());
+        let conversation = converse(socket, state.clone(), serving.subscribe());
+        open.push(tokio::spawn(conversation).abort_handle());
     }
 }
 
-async fn converse(socket: TcpStream, state: Arc<State>) {
+async fn converse(socket: TcpStream, state: Arc<State>, mut serving: watch::Receiver<()>) {
     let service =
         service_fn(|request| async { Ok::<_, Infallible>(answer(request, &state).await) });
     let mut connection = http1::Builder::new()
@@ -63,10 +65,12 @@ async fn converse(socket: TcpStream, state: Arc<State>) {
         // `printf ... | nc` shuts its side as soon as it has asked.
         .half_close(true)
         .serve_connection(TokioIo::new(socket), service);
-    if timeout(MAX_AGE, &mut connection).await.is_err() {
-        std::pin::Pin::new(&mut connection).graceful_shutdown();
-        timeout(MAX_AGE, connection).await.ok();
+    tokio::select! {
+        _ = &mut connection => return,
+        _ = timeout(MAX_AGE, serving.changed()) => {}
     }
+    std::pin::Pin::new(&mut connection).graceful_shutdown();
+    timeout(MAX_AGE, connection).await.ok();
 }
 
 async fn answer(request: Request<Incoming>, state: &Arc<State>) -> Response {

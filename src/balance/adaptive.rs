@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-const START: u32 = 8;
+pub(super) const START: u32 = 8;
 const HIGHEST: f64 = 1_000_000.0;
 const TOLERANCE: f64 = 1.5;
 const DEEPEST_CUT: f64 = 0.6;
@@ -70,9 +70,9 @@ impl Window {
 }
 
 impl Adaptive {
-    pub fn new(active: u32) -> Adaptive {
+    pub fn new(limit: u32) -> Adaptive {
         Adaptive {
-            limit: f64::from(START.max(active)),
+            limit: f64::from(limit),
             baseline: None,
             first_reply: None,
             window: Window::default(),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use parking_lot::Mutex;
 
-use super::adaptive::Adaptive;
+use super::adaptive::{self, Adaptive};
 use super::health::{Health, State};
 use super::latency::Latency;
 use super::member::{Member, NameHash};
@@ -169,10 +169,18 @@ impl Backend {
             None => UNLIMITED,
             Some(MaxActive::Fixed(limit)) => limit,
             Some(MaxActive::Adaptive) => {
-                let start = || Box::new(Adaptive::new(self.active()));
+                let start = || Box::new(Adaptive::new(adaptive::START.max(self.active())));
                 adaptive.insert(learned.unwrap_or_else(start)).limit()
             }
         });
+    }
+
+    /// Has an adaptive limit go on from where another process left it.
+    pub(super) fn resume_limit(&self, limit: u32) {
+        if let Some(adaptive) = self.adaptive.lock().as_deref_mut() {
+            *adaptive = Adaptive::new(limit);
+            self.set_limit(limit);
+        }
     }
 
     /// Takes over from the backend of the same name at another address.

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use serde::{Deserialize, Serialize};
 
 use super::algorithm::{Field, consistent_hash};
 use super::handle::{Attempt, no_backend};
@@ -18,7 +17,7 @@ use crate::config::Algorithm;
 use crate::time::Time;
 
 /// Backends appear by name.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Explanation {
     /// What is hashed onto the ring, after any regex.
     pub key: Option<String>,
@@ -32,8 +31,7 @@ pub struct Explanation {
     pub verdict: Verdict,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     Pick(String),
     /// The algorithm draws among these.

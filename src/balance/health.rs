@@ -99,6 +99,8 @@ pub(super) struct Health {
     pub warming: bool,
     pub since: Time,
     pub cause: Cause,
+    /// What a check last held against it. A drain hides that, and its end brings it back.
+    pub finding: Cause,
 }
 
 impl Health {
@@ -173,7 +175,11 @@ impl Health {
                 Probed::Failing
             }
         };
-        Some(in_a_row("probe", result.err().unwrap_or("passed"), needed))
+        let cause = in_a_row("probe", result.err().unwrap_or("passed"), needed);
+        if result.is_err() {
+            self.finding = cause.clone();
+        }
+        Some(cause)
     }
 
     /// Opens the breaker, for twice as long as last time unless that was long ago.

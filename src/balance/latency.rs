@@ -43,6 +43,13 @@ impl Latency {
         }
     }
 
+    /// Takes a wait that was given up, which shows only that the latency is no less.
+    pub fn record_at_least(&self, waited: f32, now: Time) {
+        if self.faded(now).is_none_or(|seconds| seconds < waited) {
+            self.write(waited, now);
+        }
+    }
+
     #[inline]
     pub fn record_mean(&self, sample: f32, now: Time) {
         match self.read(now) {

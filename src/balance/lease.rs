@@ -165,6 +165,10 @@ impl Lease {
         let given_up = matches!(failure.reason, ResponseTimeout | Deadline | ClientGone);
         if given_up && self.outcome == Outcome::Unknown {
             self.adapt(elapsed, false);
+            // Or a backend that hangs would keep the estimate that it had, and with it all the work.
+            self.backend
+                .latency
+                .record_at_least(elapsed.as_secs_f32(), now);
         }
         if failure.side == Side::Backend {
             self.fault(format_args!("{failure}"), elapsed, now);

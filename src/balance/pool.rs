@@ -119,7 +119,10 @@ impl Control {
         }
         backend.set_gate(state.gate());
         health.since = now;
-        health.cause = cause.unwrap_or_default();
+        health.cause = match state {
+            State::Down | State::Ejected => health.finding.clone(),
+            _ => cause.unwrap_or_default(),
+        };
         health.warming = state == State::Up && self.up > 0 && !health.awaited;
         health.awaited &= state == State::Pending;
         if state == State::Up {
@@ -130,17 +133,17 @@ impl Control {
         self.up = self.up + usize::from(state == State::Up) - usize::from(before == State::Up);
         self.unpublished += 1;
 
-        let (pool, cause) = (&self.layout.settings.name, &health.cause);
+        let (pool, cause) = (&self.layout.settings.name, &*health.cause);
         let backend = backend.name();
         match (before, state) {
             (_, State::Down | State::Ejected) => {
-                tracing::warn!(%pool, %backend, %cause, "backend is {state}");
+                tracing::warn!(%pool, %backend, cause, "backend is {state}");
             }
             // A reload reports the members that it adds and removes.
             (State::Removed, _) | (_, State::Removed) => {
-                tracing::debug!(%pool, %backend, %cause, "backend is {state}");
+                tracing::debug!(%pool, %backend, cause, "backend is {state}");
             }
-            _ => tracing::info!(%pool, %backend, %cause, "backend is {state}"),
+            _ => tracing::info!(%pool, %backend, cause, "backend is {state}"),
         }
     }
 
@@ -267,13 +270,17 @@ impl Pool {
         cut
     }
 
-    /// Drains or enables the backends that answer to `name`, and returns how many do.
-    pub fn set_drained(&self, name: &str, drained: bool, now: Time) -> usize {
+    /// Drains or enables the backends that answer to `name`, now or once DNS gives them. Returns
+    /// those that there are, or `None` if the pool has no such name.
+    pub fn set_drained(&self, name: &str, drained: bool, now: Time) -> Option<Vec<Arc<Backend>>> {
         let mut control = self.control.lock();
         let mut named = control.backends.clone();
         named.retain(|backend| backend.member.answers_to(name));
-        if named.iter().any(|backend| backend.member.group == name) {
+        let entries = &control.layout.settings.backends;
+        if entries.iter().any(|entry| entry.name == name) {
             control.drained_by_hand.insert(name.into(), drained);
+        } else if named.is_empty() {
+            return None;
         }
         let cause = match drained {
             true => "drained by command",
@@ -286,7 +293,17 @@ impl Pool {
             });
         }
         self.publish(&mut control, now);
-        named.len()
+        Some(named)
+    }
+
+    /// Whether none of the backends that answer to `name` may be given work.
+    pub fn is_drained(&self, name: &str) -> bool {
+        let control = self.control.lock();
+        let mut named = control
+            .backends
+            .iter()
+            .filter(|it| it.member.answers_to(name));
+        named.all(|backend| backend.state() == State::Drained)
     }
 
     /// The work in flight on the backends that answer to `name`, or `None` if none does.
@@ -321,7 +338,8 @@ impl Pool {
                 _ => return None,
             };
             let length = humantime::format_duration(health.eject(rules, now));
-            Some(format!("{cause}; out for {length}").into())
+            health.finding = format!("{cause}; out for {length}").into();
+            None
         });
         self.publish_soon(&mut control, now);
     }

@@ -27,7 +27,7 @@ impl Prepared {
 }
 
 /// Who would go to another backend after a commit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Movement {
     /// From 0 to 1, with every backend taken as healthy. `None` unless both sides have a ring.
     pub ring_share: Option<f64>,

@@ -3,7 +3,7 @@
 //! Times are ages, since the two processes need not share a clock. A later release may add fields
 //! that have a default; any other change takes a new [`VERSION`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use super::health::{Breaker, Probed};
 use super::member::NameHash;
 use super::pool::{Pool, table_rules};
 use super::sticky::Entry;
+use crate::config;
 use crate::time::Time;
 
 const VERSION: u32 = 1;
@@ -22,6 +23,8 @@ pub struct Saved {
     version: u32,
     backends: Vec<SavedBackend>,
     drained_by_hand: BTreeMap<String, bool>,
+    /// The entries that the file drained. What the operator said holds only while that stays so.
+    drained_by_file: BTreeSet<String>,
     /// A key's hash, its backend, and the milliseconds since its last use.
     sticky: Vec<(u64, NameHash, u64)>,
 }
@@ -38,6 +41,9 @@ struct SavedBackend {
     drained_by_file: bool,
     drained_by_hand: Option<bool>,
     cause: String,
+    finding: String,
+    warming: bool,
+    limit: Option<u32>,
     age: Duration,
 }
 
@@ -46,6 +52,7 @@ impl Pool {
         let mut saved = Saved {
             version: VERSION,
             drained_by_hand: self.control.lock().drained_by_hand.clone(),
+            drained_by_file: drained_entries(&self.settings()),
             ..Saved::default()
         };
         for backend in self.backends() {
@@ -60,6 +67,9 @@ impl Pool {
                 drained_by_file: health.drained_by_file,
                 drained_by_hand: health.drained_by_hand,
                 cause: health.cause.to_string(),
+                finding: health.finding.to_string(),
+                warming: health.warming,
+                limit: backend.limit(),
                 age: now.since(health.since),
             });
         }
@@ -80,7 +90,11 @@ impl Pool {
             return tracing::warn!(%pool, version, "saved state is of another version: ignored");
         }
         let mut control = self.control.lock();
+        let drained_now = drained_entries(&settings);
         control.drained_by_hand = saved.drained_by_hand;
+        for changed in drained_now.symmetric_difference(&saved.drained_by_file) {
+            control.drained_by_hand.remove(changed);
+        }
         for old in saved.backends {
             let Some(&index) = control.layout.by_name.get(&NameHash::of(&old.name)) else {
                 continue;
@@ -99,10 +113,14 @@ impl Pool {
                     health.breaker = Breaker::Open;
                     (health.ejected_until, health.ejections) = (now + left, old.ejections);
                 }
+                health.finding = old.finding.into();
                 Some(old.cause.into())
             });
+            if let Some(limit) = old.limit.filter(|_| same_address) {
+                backend.resume_limit(limit);
+            }
             let mut health = backend.health.lock();
-            (health.since, health.warming) = (ago(old.age, now), false);
+            (health.since, health.warming) = (ago(old.age, now), old.warming);
         }
         self.publish(&mut control, now);
         drop(control);
@@ -113,6 +131,11 @@ impl Pool {
             }
         }
     }
+}
+
+fn drained_entries(settings: &config::Pool) -> BTreeSet<String> {
+    let drained = settings.backends.iter().filter(|entry| entry.drain);
+    drained.map(|entry| entry.name.clone()).collect()
 }
 
 /// No earlier than the clock's start.

@@ -46,7 +46,12 @@ impl<'a> Selection<'a> {
             return Choice::Wait(Lane::Verdict);
         }
         let chosen = |field| self.choose_in(field, &mut next_turn, rng);
-        self.fields().find_map(chosen).unwrap_or(Choice::Nobody)
+        self.fields()
+            .find_map(chosen)
+            .unwrap_or(match self.roster.awaiting {
+                Some(_) => Choice::Wait(Lane::Verdict),
+                None => Choice::Nobody,
+            })
     }
 
     /// The fields to turn to, in order.

@@ -102,7 +102,10 @@ fn ask(file: &Path, request: Request) -> Result<(), Error> {
         match control::receive(&mut replies).map_err(lost)? {
             Reply::Progress(text) => print(&text)?,
             Reply::Done(text) => return print(&text),
-            Reply::Failed(text) => return Err(Error::Relayed(text)),
+            Reply::Failed(styled) => {
+                let brief = "the proxy refused the command".into();
+                return Err(Error::Relayed { styled, brief });
+            }
         }
     }
 }

@@ -32,6 +32,7 @@ impl Place {
             place: self.clone(),
             related: None,
             help: None,
+            private: false,
         }
     }
 
@@ -68,6 +69,8 @@ pub struct Diagnostic {
     place: Place,
     related: Option<Box<(Range<usize>, String)>>,
     help: Option<String>,
+    /// It may quote the environment, and so a secret.
+    pub(super) private: bool,
 }
 
 impl Diagnostic {
@@ -115,6 +118,9 @@ impl fmt::Display for Diagnostic {
             let before = source.text.as_bytes().get(..self.place.span.start);
             let line = memchr::memchr_iter(b'\n', before.unwrap_or_default()).count() + 1;
             write!(f, "{}:{line}: ", source.name)?;
+        }
+        if self.private {
+            return f.write_str("`evenkeel check` finds fault with a value from the environment");
         }
         f.write_str(&self.message)?;
         self.help.iter().try_for_each(|help| write!(f, "; {help}"))

@@ -68,10 +68,13 @@ impl Request {
     }
 
     pub fn is_grpc(&self) -> bool {
-        let subtype = self.fields.get(Name::ContentType);
-        let suffix = subtype.and_then(|value| value.strip_prefix(b"application/grpc"));
-        matches!(suffix, Some([] | [b'+' | b';', ..]))
+        self.fields.get(Name::ContentType).is_some_and(is_grpc)
     }
+}
+
+pub fn is_grpc(content_type: &[u8]) -> bool {
+    let suffix = content_type.strip_prefix(b"application/grpc");
+    matches!(suffix, Some([] | [b'+' | b';', ..]))
 }
 
 #[derive(Debug)]

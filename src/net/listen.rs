@@ -22,7 +22,7 @@ use crate::config::{Listen, Protocol};
 /// The kernel lowers this to its own limit, `net.core.somaxconn`.
 pub const BACKLOG: i32 = 65_535;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
     Tcp,
     Udp,

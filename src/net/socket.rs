@@ -1,11 +1,13 @@
 //! A non-blocking stream socket, TCP or Unix, that makes no system call it can do without.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 // It calls the kernel directly, without the C library's work for thread cancellation.
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::{SockAddr, SockRef, Type};
@@ -25,16 +27,19 @@ pub struct Socket {
     /// Only a source of readiness, which is the same for a Unix socket.
     fd: TcpStream,
     meter: Option<Meter>,
+    /// A write has taken the kernel's one report of a break. Reads would now show a clean end.
+    broken: Cell<bool>,
 }
 
 impl Socket {
     /// Takes a non-blocking socket from a listener, and counts its bytes on `meter`.
     pub fn accepted(socket: std::net::TcpStream, meter: Meter) -> io::Result<Socket> {
-        let fd = TcpStream::from_std(socket)?;
-        Ok(Socket {
-            fd,
-            meter: Some(meter),
-        })
+        Ok(Socket::new(TcpStream::from_std(socket)?, Some(meter)))
+    }
+
+    fn new(fd: TcpStream, meter: Option<Meter>) -> Socket {
+        let broken = Cell::new(false);
+        Socket { fd, meter, broken }
     }
 
     pub async fn connect(address: &SockAddr, keepalive: Option<Duration>) -> io::Result<Socket> {
@@ -55,7 +60,7 @@ impl Socket {
         let failed = fd.ready(Interest::WRITABLE).await?.is_write_closed();
         match failed.then(|| fd.take_error()).transpose()?.flatten() {
             Some(error) => Err(error),
-            None => Ok(Socket { fd, meter: None }),
+            None => Ok(Socket::new(fd, None)),
         }
     }
 
@@ -66,6 +71,12 @@ impl Socket {
     /// Whether a read might give something. Makes no system call.
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.fd.poll_read_ready(cx).map(drop)
+    }
+
+    /// Whether the peer's close has arrived, behind bytes that are still unread.
+    pub fn has_closed(&self) -> bool {
+        let ready = self.fd.ready(Interest::READABLE).now_or_never();
+        matches!(ready, Some(Ok(ready)) if ready.is_read_closed())
     }
 
     /// Whether the peer has neither sent nor closed. Makes no system call in the usual case.
@@ -92,6 +103,9 @@ impl Socket {
         loop {
             ready!(self.fd.poll_read_ready(cx))?;
             match receive(&self.fd) {
+                Ok(0) if self.broken.get() => {
+                    return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
+                }
                 Ok(count) => {
                     if count > 0 && emptied(count) {
                         self.await_next(Interest::READABLE);
@@ -132,7 +146,12 @@ impl Socket {
                     self.await_next(Interest::WRITABLE);
                     ready!(self.fd.poll_write_ready(cx))?;
                 }
-                Err(error) => return Poll::Ready(Err(error)),
+                Err(error) => {
+                    // A reset that follows the peer's own clean end is a broken pipe.
+                    self.broken
+                        .update(|was| was || error.kind() != ErrorKind::BrokenPipe);
+                    return Poll::Ready(Err(error));
+                }
                 Ok(count) => {
                     if let Some(meter) = &self.meter {
                         meter.sent(count as u64);

@@ -112,7 +112,10 @@ impl Stream {
                 return Poll::Ready(Ok(()));
             }
         }
-        Poll::Pending
+        match self.socket.has_closed() {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
     }
 
     /// Whether the peer has neither sent nor closed.

@@ -5,13 +5,24 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode;
 
 use super::path;
-use crate::config::Key;
+use crate::config::{Key, Pool, StickyBy};
 use crate::failure::{Failure, Reason};
 use crate::message::{Name, Request};
 
-/// The key's value, or `None` where the client's address stands in: for `client_ip`, and for a
-/// value that is absent or empty.
-pub fn key<'r>(key: &Key, request: &'r Request) -> Option<Cow<'r, [u8]>> {
+type Value<'r> = Option<Cow<'r, [u8]>>;
+
+/// What the pool hashes the request by, and what it sticks by.
+#[inline]
+pub fn balancing_keys<'r>(pool: &Pool, request: &'r Request) -> (Value<'r>, Value<'r>) {
+    let sticky = pool.sticky.as_ref().and_then(|sticky| match &sticky.by {
+        StickyBy::Table(by) => key(by, request),
+        StickyBy::Cookie { name, .. } => cookie(request, name).map(Cow::from),
+    });
+    (key(&pool.hash_key, request), sticky)
+}
+
+/// The key's value. `None` for `client_ip`, and for a value that is absent or empty.
+pub fn key<'r>(key: &Key, request: &'r Request) -> Value<'r> {
     let value = match key {
         Key::ClientIp => None,
         Key::Host => host(request).map(fold_host),
@@ -86,13 +97,13 @@ pub(super) fn fold_host(host: &[u8]) -> Cow<'_, [u8]> {
     host.into()
 }
 
-/// The bytes of a `reg-name` in RFC 3986.
+/// The bytes of a `reg-name` in RFC 3986, without the escapes that only a backend would decode.
 static IN_HOST_NAME: [bool; 256] = {
     let mut table = [false; 256];
     let mut byte = 0u8;
     while byte < 128 {
         table[byte as usize] = byte.is_ascii_alphanumeric()
-            || matches!(byte, b'!' | b'$'..=b'.' | b';' | b'=' | b'_' | b'~');
+            || matches!(byte, b'!' | b'$' | b'&'..=b'.' | b';' | b'=' | b'_' | b'~');
         byte += 1;
     }
     table
@@ -102,7 +113,9 @@ static IN_HOST_NAME: [bool; 256] = {
 pub(super) fn check_host(request: &Request) -> Result<(), Failure> {
     let in_name = |byte: &u8| IN_HOST_NAME[usize::from(*byte)];
     let valid = match host(request).unwrap_or_default() {
-        [b'[', address @ .., b']'] => address.iter().all(|byte| *byte == b':' || in_name(byte)),
+        [b'[', address @ .., b']'] => address
+            .iter()
+            .all(|byte| b":%".contains(byte) || in_name(byte)),
         name => name.iter().all(in_name),
     };
     if valid {

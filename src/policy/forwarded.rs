@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 
+use http::Method;
 use ipnet::IpNet;
 use rand::Rng;
 use smallvec::SmallVec;
 
 use super::Decision;
-use crate::message::{Fields, Name};
+use crate::message::{Fields, Name, Request};
 
 /// Carries the subject of a verified client certificate. No peer's own is ever passed on.
 pub const CLIENT_SUBJECT: &str = "X-Client-Subject";
@@ -116,7 +117,7 @@ pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
 }
 
 #[inline]
-fn is_claim(name: &[u8]) -> bool {
+pub(super) fn is_claim(name: &[u8]) -> bool {
     match name {
         [b'x' | b'X', ..] => {
             (name.get(..12)).is_some_and(|start| spells(start, "X-Forwarded-"))
@@ -126,6 +127,24 @@ fn is_claim(name: &[u8]) -> bool {
         [b'f' | b'F', ..] => spells(name, Name::Forwarded.text()),
         _ => false,
     }
+}
+
+/// Takes one from `Max-Forwards`, or tells that none is left (RFC 9110 section 7.6.2).
+pub(super) fn count_hop(request: &mut Request) -> bool {
+    const NAME: &[u8] = b"Max-Forwards";
+    if !matches!(request.method, Method::OPTIONS | Method::TRACE) {
+        return true;
+    }
+    let fields = &mut request.fields;
+    let stated = fields.named(NAME).next();
+    let Some(hops) = stated.and_then(|text| str::from_utf8(text).ok()?.parse::<u64>().ok()) else {
+        return true;
+    };
+    if let Some(left) = hops.checked_sub(1) {
+        fields.retain(|name| !name.eq_ignore_ascii_case(NAME));
+        fields.push(NAME, itoa::Buffer::new().format(left).as_bytes());
+    }
+    hops > 0
 }
 
 /// A trusted proxy vouches for the usual spellings, and passes on the others unread.

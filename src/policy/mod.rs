@@ -27,14 +27,14 @@ use rand::Rng;
 
 pub use decision::{Decision, Forward, Verdict};
 pub use explain::{Explanation, Outcome};
-pub use extract::{cookie, key};
+pub use extract::{balancing_keys, cookie, key};
 pub use forwarded::{CLIENT_SUBJECT, Client};
 pub use reply::{Reply, status};
 pub use router::Mismatch;
 
 use crate::config::{Action, Frontend, HeaderRules, Key, PoolId, Priority, Route};
 use crate::failure::{Failure, Reason};
-use crate::message::{Body, Request, Response};
+use crate::message::{Body, Fields, Request, Response};
 use crate::time::Time;
 use forwarded::Trusted;
 use rate_limit::Limiter;
@@ -150,6 +150,13 @@ impl Policy {
         }
     }
 
+    /// Drops the request trailers that would not have got through as headers.
+    pub fn screen_trailers(&self, route: usize, trailers: &mut Fields) {
+        let rules = self.request_rules(self.settings.routes.get(route));
+        trailers.retain(|name| !forwarded::is_claim(name));
+        rewrite::apply(rules, &Fields::new(), trailers);
+    }
+
     /// Routes a TCP session. The index is as [`Decision::route`].
     pub fn decide_stream(
         &self,
@@ -194,10 +201,7 @@ impl Policy {
         turn: fn(&Splits, usize) -> u64,
     ) -> (Decision, Verdict) {
         let route = self.settings.routes.get(decision.route);
-        let rules = [
-            Some(&self.settings.request_headers),
-            route.map(|route| &route.request_headers),
-        ];
+        let rules = self.request_rules(route);
         let rendered = rewrite::render(rules, &Variables::new(request, client, &decision));
         if let Some(route) = route.filter(|route| route.strip_prefix) {
             decision.original_target = rewrite::strip_prefix(request, &route.conditions.paths);
@@ -209,6 +213,7 @@ impl Policy {
             Some(Action::Redirect { to, status }) => Variables::new(request, client, &decision)
                 .location(to)
                 .map(|location| Verdict::Reply(Reply::redirect(*status, &location))),
+            _ if !forwarded::count_hop(request) => Ok(Verdict::Reply(Reply::last_hop(request))),
             _ => (self.primary(route, request, &mut decision, wall_clock))
                 .map_or_else(|| self.pool(decision.route, turn), Ok)
                 .map(|pool| {
@@ -279,6 +284,13 @@ impl Policy {
         let limit = self.max_body(route).filter(|&limit| length > limit)?;
         let cause = format!("the body has {length} bytes, and the limit is {limit}");
         Some(Failure::new(Reason::BodyTooLarge, cause))
+    }
+
+    fn request_rules<'a>(&'a self, route: Option<&'a Route>) -> [Option<&'a HeaderRules>; 2] {
+        [
+            Some(&self.settings.request_headers),
+            route.map(|route| &route.request_headers),
+        ]
     }
 
     fn response_rules<'a>(&'a self, route: Option<&'a Route>) -> [Option<&'a HeaderRules>; 2] {

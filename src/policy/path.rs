@@ -14,7 +14,7 @@ struct Reading {
     decode_slashes: bool,
     merge_slashes: bool,
     resolve_dots: bool,
-    /// `\` separates segments (Windows, WHATWG URLs), and `..;x` is `..` (Java servlets).
+    /// `\` separates segments (Windows, WHATWG URLs), and `;` ends a segment's name (Java servlets).
     lenient: bool,
 }
 
@@ -42,7 +42,7 @@ pub(super) fn is_plain(path: &[u8]) -> bool {
     // With no early exit, this compiles to vector instructions.
     !path.iter().zip(rest).fold(false, |odd, (&before, &byte)| {
         let starts_oddly = (before == b'/') & ((byte == b'/') | (byte == b'.'));
-        odd | starts_oddly | (byte == b'%') | (byte == b'\\') | (byte == b'#')
+        odd | starts_oddly | (byte == b'%') | (byte == b'\\') | (byte == b'#') | (byte == b';')
     })
 }
 
@@ -52,12 +52,13 @@ pub(super) fn readings<'p>(path: &'p [u8], normalised: &[u8]) -> Vec<Cow<'p, [u8
     let decoded = Cow::from(percent_decode(path));
     let has = |text: &[u8], part: &[u8]| memchr::memmem::find(text, part).is_some();
     let (dots, backslashes) = (has(&decoded, b"/."), decoded.contains(&b'\\'));
+    let parameters = decoded.contains(&b';');
     // Only the choices that can matter for this path are varied.
     let either = |matters: bool| [true, false].into_iter().take(1 + usize::from(matters));
     for decode_slashes in either(has(path, b"%2F") || has(path, b"%2f")) {
-        for merge_slashes in either(backslashes || has(&decoded, b"//")) {
+        for merge_slashes in either(backslashes || parameters || has(&decoded, b"//")) {
             for resolve_dots in either(backslashes || dots) {
-                for strict in either(backslashes || (dots && decoded.contains(&b';'))) {
+                for strict in either(backslashes || parameters) {
                     let reading = Reading {
                         decode_slashes,
                         merge_slashes,
@@ -85,15 +86,15 @@ impl Reading {
         for segment in decoded.split(separates).skip(1) {
             let mut parts = segment.split(|&byte| self.lenient && byte == b';');
             ends_in_slash = true;
-            match parts.next() {
-                _ if segment.is_empty() && self.merge_slashes => {}
-                Some(b".") if self.resolve_dots => {}
-                Some(b"..") if self.resolve_dots => {
+            match parts.next().unwrap_or_default() {
+                b"" if self.merge_slashes => {}
+                b"." if self.resolve_dots => {}
+                b".." if self.resolve_dots => {
                     out.truncate(memchr::memrchr(b'/', &out).unwrap_or(0));
                 }
-                _ => {
+                name => {
                     out.push(b'/');
-                    out.extend_from_slice(segment);
+                    out.extend_from_slice(name);
                     ends_in_slash = false;
                 }
             }

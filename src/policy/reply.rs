@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{Method, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::cookies::write_seconds;
 use crate::failure::{Failure, Reason, Side};
-use crate::message::{Body, Fields, Name, Response};
+use crate::message::{Body, Fields, Name, Request, Response};
 
 /// A whole response. Its fields give the body's length; after `HEAD`, the caller leaves it out.
 #[derive(Debug)]
@@ -72,6 +72,15 @@ impl Reply {
             response.body = Body::Sized(body.len() as u64);
         }
         Reply { response, body }
+    }
+
+    /// To an `OPTIONS` or `TRACE` that may go no further. A trace would echo credentials.
+    pub(super) fn last_hop(request: &Request) -> Reply {
+        let status = match request.method {
+            Method::OPTIONS => StatusCode::NO_CONTENT,
+            _ => StatusCode::NOT_IMPLEMENTED,
+        };
+        Reply::text(status, Bytes::new())
     }
 
     pub(super) fn redirect(status: StatusCode, location: &[u8]) -> Reply {

@@ -2,13 +2,14 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::account::Account;
 use super::visitor::Visitor;
-use super::{Site, Upstream, View, blame};
+use super::{Dialect, Site, Upstream, View, blame};
 use crate::balance::{self, Acquired, Backend, Lease, Ticket, Tried};
-use crate::failure::{Failure, Reason};
+use crate::failure::{Failure, Reason, Side};
 use crate::net::proxy_protocol::{self, Addresses};
 use crate::net::{Alarm, Stream, clock};
 use crate::policy::Forward;
@@ -122,7 +123,9 @@ impl<'a> Dispatch<'a> {
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
         let until = clock::now().deadline(self.upstream.plan.settings.timeouts.connect);
-        self.wait(waiter, until, work).await?.unwrap_or_else(|| {
+        let waited = self.wait(waiter, until, work).await;
+        let made = waited.map_err(|failure| self.blame_for_deadline(failure, self.began))?;
+        made.unwrap_or_else(|| {
             let cause = format!(
                 "{}: no connection within the connect timeout",
                 backend.address()
@@ -131,31 +134,28 @@ impl<'a> Dispatch<'a> {
         })
     }
 
-    /// A new connection, with the pool's PROXY header and TLS.
-    pub async fn dial(&self, backend: &Backend) -> Result<Stream, Failure> {
-        let plan = &self.upstream.plan;
-        let preamble = plan
-            .settings
-            .proxy_protocol
-            .map(|version| proxy_protocol::encode(version, self.announced));
-        let tls = plan
-            .tls
-            .as_ref()
-            .map(|connector| (connector, backend.host()));
-        let dial = |address| {
-            upstream::dial(
-                address,
-                plan.settings.tcp_keepalive,
-                preamble.as_deref().unwrap_or_default(),
-                tls,
-            )
-        };
-        match (dial(backend.address()).await, backend.fallback()) {
-            (Err(failure), Some(fallback)) if failure.reason != Reason::BackendTls => {
-                dial(fallback).await.map_err(|_| failure)
-            }
-            (dialled, _) => dialled,
+    pub fn dialect(&self) -> Arc<Dialect> {
+        self.upstream.plan.latest_dialect.load_full()
+    }
+
+    /// A new connection, with the dialect's PROXY header and TLS.
+    pub async fn dial(&self, backend: &Backend, dialect: &Dialect) -> Result<Stream, Failure> {
+        let announce = |version| proxy_protocol::encode(version, self.announced);
+        let preamble = dialect.proxy_protocol.map(announce).unwrap_or_default();
+        let keepalive = self.upstream.plan.settings.tcp_keepalive;
+        let tls = dialect.tls.as_ref().map(|tls| (tls, backend.host()));
+        let dial = async |address: &_| upstream::dial(address, keepalive, &preamble, tls).await;
+        upstream::at_either_address(backend, dial).await
+    }
+
+    /// Holds a passed deadline against a backend that was waited for since `since`, if that was most
+    /// of the time. Not so in gRPC, where the client may have chosen the deadline.
+    pub fn blame_for_deadline(&self, mut failure: Failure, since: Time) -> Failure {
+        let had_most = self.forward.deadline.since(since) > since.since(self.account.opened);
+        if failure.reason == Reason::Deadline && had_most && !self.forward.grpc {
+            failure.side = Side::Backend;
         }
+        failure
     }
 
     /// `None` if `until` comes first. The client is looked at before `work`, so one that has left

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
+
 use super::Occupancy;
 use crate::net::tls::{Connector, Terminator};
 use crate::policy::Policy;
@@ -28,16 +30,17 @@ pub struct FrontendPlan {
 pub struct PoolPlan {
     pub settings: Arc<config::Pool>,
     pub balance: Arc<balance::Pool>,
-    pub tls: Option<Connector>,
+    pub dialect: Arc<Dialect>,
+    /// The dialect of the pool's present backends, which a request that began before a reload gets too.
+    pub latest_dialect: Arc<ArcSwap<Dialect>>,
     pub probe_tls: Option<Connector>,
     pub metrics: Arc<PoolMetrics>,
 }
 
-impl PoolPlan {
-    /// Whether a backend connection made for one may serve the other.
-    pub fn connects_like(&self, other: &PoolPlan) -> bool {
-        let (ours, theirs) = (&self.settings, &other.settings);
-        (ours.protocol, ours.proxy_protocol, &self.tls)
-            == (theirs.protocol, theirs.proxy_protocol, &other.tls)
-    }
+/// How a pool's backends are spoken to. Connections in equal dialects can stand in for each other.
+#[derive(PartialEq)]
+pub struct Dialect {
+    pub protocol: config::BackendProtocol,
+    pub proxy_protocol: Option<config::ProxyProtocol>,
+    pub tls: Option<Connector>,
 }

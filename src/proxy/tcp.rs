@@ -87,9 +87,9 @@ impl Session {
         let mut waiter = Waiting { client, alarm };
         loop {
             let mut lease = dispatch.lease(&mut waiter, Keys::default()).await?;
-            let backend = lease.backend();
+            let (backend, dialect) = (lease.backend(), dispatch.dialect());
             match dispatch
-                .connect(&mut waiter, backend, dispatch.dial(backend))
+                .connect(&mut waiter, backend, dispatch.dial(backend, &dialect))
                 .await
             {
                 Ok(backend) => {

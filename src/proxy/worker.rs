@@ -83,7 +83,7 @@ impl Worker {
             let name = &plan.settings.name;
             let alike = left
                 .get(name)
-                .is_some_and(|old| old.plan.connects_like(plan));
+                .is_some_and(|old| old.plan.dialect == plan.dialect);
             let old = alike.then(|| left.remove(name)).flatten();
             Upstream::new(
                 plan.clone(),

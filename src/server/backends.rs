@@ -23,14 +23,20 @@ pub fn set_drained(
     drained: bool,
 ) -> Result<String, Error> {
     let pool = find_pool(snapshot, &name.pool)?;
-    if pool.set_drained(&name.backend, drained, clock::now()) == 0 {
+    let Some(named) = pool.set_drained(&name.backend, drained, clock::now()) else {
         let missing = format!("no backend `{}` in pool `{}`", name.backend, name.pool);
         let backends = pool.backends();
         let names = backends.iter().map(|backend| backend.name());
         return Err(not_found(missing, &name.backend, names));
-    }
+    };
     if !drained {
-        return Ok(format!("{name} is enabled"));
+        let states = Vec::from_iter(named.iter().map(|backend| backend.state()));
+        return Ok(match states.first() {
+            Some(state) if !states.contains(&State::Up) => {
+                format!("{name} is enabled, but {state}")
+            }
+            _ => format!("{name} is enabled"),
+        });
     }
     let left = pool.active_on(&name.backend).unwrap_or(0);
     let warning = match pool.is_serving() {
@@ -48,12 +54,10 @@ pub async fn wait_until_drained(
     caller: &mut Caller,
 ) -> Result<String, Error> {
     let in_flight = || pool.active_on(&name.backend).unwrap_or(0);
-    let is_enabled =
-        |it: &Arc<balance::Backend>| it.name() == name.backend && it.state() == State::Up;
     let (mut said, mut said_at) = (in_flight(), Instant::now());
     loop {
         let left = in_flight();
-        if pool.backends().iter().any(is_enabled) {
+        if !pool.is_drained(&name.backend) {
             return Err(format!("{name} has been enabled again").into());
         }
         if left == 0 {

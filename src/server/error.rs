@@ -9,8 +9,11 @@ pub enum Error {
     /// Faults in the configuration, each with its place.
     Invalid(Diagnostics),
     Other(String),
-    /// Text that is [`Error::styled`] already, perhaps by another process.
-    Relayed(String),
+    /// An error that is in words already, perhaps from another process.
+    Relayed {
+        styled: String,
+        brief: String,
+    },
 }
 
 impl Error {
@@ -19,17 +22,20 @@ impl Error {
         match self {
             Error::Invalid(faults) => faults.styled(),
             Error::Other(text) => Diagnostics::from(Place::default().error(text)).styled(),
-            Error::Relayed(text) => text.clone(),
+            Error::Relayed { styled, .. } => styled.clone(),
         }
     }
 
     /// Adds a line on what came of it.
     pub(super) fn then(self, consequence: &str) -> Error {
-        Error::Relayed(format!("{}\n{consequence}", self.styled()))
+        Error::Relayed {
+            styled: format!("{}\n{consequence}", self.styled()),
+            brief: self.to_string(),
+        }
     }
 }
 
-/// For a log or a status field: short, and without colour.
+/// For a log or a status field: short, and without excerpts, which may hold secrets.
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -41,8 +47,7 @@ impl fmt::Display for Error {
                     more => write!(f, " (and {more} more)"),
                 }
             }
-            Error::Other(text) => f.write_str(text),
-            Error::Relayed(text) => anstream::adapter::strip_str(text).fmt(f),
+            Error::Other(brief) | Error::Relayed { brief, .. } => f.write_str(brief),
         }
     }
 }

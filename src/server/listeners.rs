@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
 
 use super::{Error, blocking};
 use crate::config::{Config, Frontend, Listen, Protocol};
@@ -12,6 +13,7 @@ use crate::net::listen::{Claim, Group, Transport};
 
 /// How long a group that is about to close waits for the handshakes that are under way.
 const HANDSHAKE_GRACE: Duration = Duration::from_millis(100);
+const PRINT_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Owner {
@@ -138,15 +140,17 @@ pub async fn seal_unused(held: &[Binding], next: &[Binding]) {
         .filter(|old| old.group.seal().is_ok())
         .count();
     if sealed > 0 {
-        tokio::time::sleep(HANDSHAKE_GRACE).await;
+        sleep(HANDSHAKE_GRACE).await;
     }
 }
 
 /// Prints on standard output, in one write. A reader that has left is no reason to stop serving,
-/// and one that is slow must not hold up probes.
+/// and one that is stuck must not hold up the next change.
 pub async fn announce(bindings: Vec<&Binding>) {
     let lines = bindings.iter().map(|it| it.announcement() + "\n");
     let text: String = lines.collect();
     let print = move || io::stdout().write_all(text.as_bytes());
-    blocking(print).await.ok();
+    if !bindings.is_empty() {
+        timeout(PRINT_PATIENCE, blocking(print)).await.ok();
+    }
 }

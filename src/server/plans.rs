@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use foldhash::HashMap;
 
 use super::capacity::Descriptors;
@@ -11,7 +12,7 @@ use crate::balance::{self, Member, Prepared};
 use crate::config::{self, Config};
 use crate::net::clock;
 use crate::policy::Policy;
-use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
+use crate::proxy::{Dialect, FrontendPlan, PoolPlan, Snapshot};
 use crate::telemetry::{FrontendMetrics, PoolMetrics};
 use crate::upstream::dns::Names;
 use crate::upstream::probe::Job;
@@ -25,12 +26,14 @@ pub fn members(config: &Config, names: &Names) -> Members {
 
 /// What pools are to be given, with the slow work done.
 #[derive(Default)]
-pub struct Commits(Vec<(Arc<balance::Pool>, Prepared)>);
+pub struct Commits(Vec<(Arc<PoolPlan>, Prepared)>);
 
 impl Commits {
     pub fn apply(self) {
-        for (pool, prepared) in self.0 {
-            pool.commit(prepared, clock::now());
+        for (plan, prepared) in self.0 {
+            // First, so that no new backend is sent in the clear what it should get over TLS.
+            plan.latest_dialect.store(plan.dialect.clone());
+            plan.balance.commit(prepared, clock::now());
         }
     }
 }
@@ -79,20 +82,33 @@ fn pool(
     old: Option<&Arc<PoolPlan>>,
 ) -> Arc<PoolPlan> {
     let Connectors { traffic, probes } = tls;
-    let (balance, metrics) = match old {
-        Some(old) if old.settings == settings && old.tls == traffic && old.probe_tls == probes => {
+    let dialect = Arc::new(Dialect {
+        protocol: settings.protocol,
+        proxy_protocol: settings.proxy_protocol,
+        tls: traffic,
+    });
+    let (balance, latest_dialect, metrics) = match old {
+        Some(old)
+            if (&old.settings, &old.dialect, &old.probe_tls) == (&settings, &dialect, &probes) =>
+        {
             return old.clone();
         }
-        Some(old) => (old.balance.clone(), old.metrics.clone()),
+        Some(old) => (
+            old.balance.clone(),
+            old.latest_dialect.clone(),
+            old.metrics.clone(),
+        ),
         None => (
             balance::Pool::empty(settings.clone(), clock::now()),
+            Arc::new(ArcSwap::new(dialect.clone())),
             PoolMetrics::new(&settings.name),
         ),
     };
     Arc::new(PoolPlan {
         settings,
         balance,
-        tls: traffic,
+        dialect,
+        latest_dialect,
         probe_tls: probes,
         metrics,
     })
@@ -101,7 +117,7 @@ fn pool(
 pub fn prepare(snapshot: &Snapshot, members: Members) -> Commits {
     let prepare = |(plan, members): (&Arc<PoolPlan>, _)| {
         let prepared = plan.balance.prepare(plan.settings.clone(), members);
-        (plan.balance.clone(), prepared)
+        (plan.clone(), prepared)
     };
     Commits(snapshot.pools.iter().zip(members).map(prepare).collect())
 }

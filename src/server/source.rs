@@ -91,6 +91,9 @@ fn check_socket(path: &Path) -> Result<(), String> {
     let unusable = |cause| format!("`admin.socket` cannot be {}: {cause}", path.display());
     let path = std::path::absolute(path).map_err(|error| unusable(error.to_string()))?;
     SocketAddr::from_pathname(&path).map_err(|_| unusable("the path is too long".into()))?;
+    if path.is_dir() {
+        return Err(unusable("it is a folder".into()));
+    }
     match path.parent().is_some_and(Path::is_dir) {
         true => Ok(()),
         false => Err(unusable("its folder does not exist".into())),

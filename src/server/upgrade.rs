@@ -22,6 +22,7 @@ use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
+use super::commands::{Change, Errand};
 use super::handover::{Bequest, Inheritance};
 use super::{Error, Server, blocking, notify};
 use crate::admin::control::{receive, send};
@@ -37,7 +38,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 enum Word {
     Waiting,
     Serving { version: String },
-    Failed(String),
+    Failed { styled: String, brief: String },
 }
 
 impl Server {
@@ -52,10 +53,7 @@ impl Server {
         match outcome {
             Ok((new, version)) => {
                 notify(&[NotifyState::MainPid(new), NotifyState::Ready]);
-                // A signal that came meanwhile was meant for the service, not for one process.
-                if self.stop.asked().now_or_never().is_some() {
-                    kill(Pid::from_raw(new.cast_signed()), Signal::SIGTERM).ok();
-                }
+                self.pass_on_signals(Pid::from_raw(new.cast_signed()));
                 info!(successor = new, version, "upgraded");
                 Ok(format!(
                     "upgraded: process {new} (evenkeel {version}) serves, and {old} is draining"
@@ -65,6 +63,20 @@ impl Server {
                 error!(cause = error.to_string(), "upgrade failed; serving on");
                 Err(error.then(&format!("the upgrade failed, and process {old} serves on")))
             }
+        }
+    }
+
+    /// What was asked during the upgrade was meant for the service, not for one process.
+    fn pass_on_signals(&mut self, successor: Pid) {
+        while let Ok(Errand { change, answer }) = self.errands.try_recv() {
+            if let Change::Reload = change {
+                kill(successor, Signal::SIGHUP).ok();
+                let passed_on = format!("passed on to the new process {successor}: see its log");
+                answer.send(Err(passed_on.into())).ok();
+            }
+        }
+        if self.stop.asked().now_or_never().is_some() {
+            kill(successor, Signal::SIGTERM).ok();
         }
     }
 }
@@ -99,7 +111,7 @@ fn start_successor(bequest: Bequest) -> Result<(u32, String), Error> {
     child.kill()?;
     let status = child.wait()?;
     Err(match last_word {
-        Ok(Word::Failed(why)) => Error::Relayed(why),
+        Ok(Word::Failed { styled, brief }) => Error::Relayed { styled, brief },
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             format!("{program} was silent for {PATIENCE:?}, and has been killed").into()
         }
@@ -132,7 +144,10 @@ impl Predecessor {
 
     pub fn report(self, failure: Option<&Error>) {
         let version = env!("CARGO_PKG_VERSION").into();
-        let word = failure.map_or(Word::Serving { version }, |why| Word::Failed(why.styled()));
+        let word = failure.map_or(Word::Serving { version }, |why| Word::Failed {
+            styled: why.styled(),
+            brief: why.to_string(),
+        });
         // If the predecessor has died, there is all the more reason to serve.
         send(&self.0, &word).ok();
     }

@@ -3,22 +3,14 @@
 //! The path is polled. That follows it through any swap of links or folders, and works on network
 //! and container mounts that send no events.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::stamp::Stamp;
 use crate::time::Time;
 
 /// How long a file must stay the same, so that a writer's pause is not taken for its end.
 const SETTLE: Duration = Duration::from_secs(1);
-
-/// Differs whenever the contents may. `None` is a missing file.
-type Stamp = Option<(u64, u64, u64, i64, i64)>;
-
-fn stamp(path: &Path) -> Stamp {
-    let it = path.metadata().ok()?;
-    Some((it.dev(), it.ino(), it.len(), it.ctime(), it.ctime_nsec()))
-}
 
 pub struct Watch {
     path: PathBuf,
@@ -30,7 +22,7 @@ pub struct Watch {
 impl Watch {
     /// Call it just before the file is read, so that no later change can be missed.
     pub fn new(path: &Path) -> Watch {
-        let current = stamp(path);
+        let current = Stamp::of(path);
         Watch {
             path: path.into(),
             read: current,
@@ -41,7 +33,7 @@ impl Watch {
 
     /// Whether the file is due to be read again.
     pub fn is_due(&mut self, now: Time) -> bool {
-        let current = stamp(&self.path);
+        let current = Stamp::of(&self.path);
         if current != self.seen {
             (self.seen, self.seen_since) = (current, now);
         }

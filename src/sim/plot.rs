@@ -7,6 +7,7 @@ use plotters::prelude::*;
 
 use super::outcome::Row;
 use super::scenario::Scenario;
+use crate::config::Algorithm;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn<T = ()> = Result<T, Box<dyn Error>>;
@@ -29,8 +30,16 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(60, 60, 60),
 ];
 
-fn pen(index: usize) -> ShapeStyle {
-    COLOURS[index % COLOURS.len()].mix(0.85).stroke_width(2)
+/// An algorithm has the same colour in every plot.
+fn colour(rows: &[Row], index: usize) -> RGBColor {
+    let place = |row: &Row| Algorithm::ALL.iter().position(|it| it.name() == row.name);
+    let places: Option<Vec<_>> = rows.iter().map(place).collect();
+    COLOURS[places.map_or(index, |places| places[index]) % COLOURS.len()]
+}
+
+/// Earlier rows are drawn wider, so that they show beside a later one with the same values.
+fn pen(rows: &[Row], index: usize) -> ShapeStyle {
+    colour(rows, index).stroke_width((rows.len() - index).min(5) as u32 + 1)
 }
 
 pub fn svg(scenario: &Scenario, rows: &[Row]) -> Drawn<String> {
@@ -80,7 +89,7 @@ fn tail(area: &Area, rows: &[Row]) -> Drawn {
         .y_desc("latency, ms")
         .draw()?;
     for (index, row) in rows.iter().enumerate() {
-        chart.draw_series(LineSeries::new(row.tail.clone(), pen(index)))?;
+        chart.draw_series(LineSeries::new(row.tail.clone(), pen(rows, index)))?;
     }
     Ok(())
 }
@@ -90,7 +99,7 @@ fn goodput(area: &Area, scenario: &Scenario, rows: &[Row]) -> Drawn {
     let most = rates.map(|point| point.1).fold(1.0, f64::max) * 1.1;
     let start = scenario.warm_up.as_secs_f64();
     let seconds = start..start + scenario.duration.as_secs_f64();
-    let mut chart = frame(area).build_cartesian_2d(seconds, 0.0..most)?;
+    let mut chart = frame(area).build_cartesian_2d(seconds, -0.03 * most..most)?;
     let plain = |number: &f64| (*number as f32).to_string();
     chart
         .configure_mesh()
@@ -105,7 +114,7 @@ fn goodput(area: &Area, scenario: &Scenario, rows: &[Row]) -> Drawn {
         .y_desc("replies in time, a second")
         .draw()?;
     for (index, row) in rows.iter().enumerate() {
-        chart.draw_series(LineSeries::new(row.timeline.clone(), pen(index)))?;
+        chart.draw_series(LineSeries::new(row.timeline.clone(), pen(rows, index)))?;
     }
     Ok(())
 }
@@ -114,7 +123,7 @@ fn legend(area: &Area, rows: &[Row]) -> Drawn {
     for (index, row) in rows.iter().enumerate() {
         let x = 80 + (index % LEGEND_COLUMNS) as i32 * 215;
         let y = 10 + (index / LEGEND_COLUMNS) as i32 * LEGEND_LINE as i32;
-        let line = PathElement::new([(x, y), (x + 26, y)], pen(index).stroke_width(4));
+        let line = PathElement::new([(x, y), (x + 26, y)], colour(rows, index).stroke_width(4));
         area.draw(&line)?;
         area.draw(&Text::new(row.name.as_str(), (x + 34, y - 6), (FONT, 17)))?;
     }

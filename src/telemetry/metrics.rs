@@ -58,7 +58,7 @@ struct Requests {
 type RouteMetrics = Shards<Requests>;
 
 /// A frontend's traffic, summed over the workers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct TrafficTotals {
     pub connections_active: u64,
     pub connections_total: u64,

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use rustls::client::UnbufferedClientConnection;
 use socket2::SockAddr;
 
+use crate::balance::Backend;
 use crate::config::Address;
 use crate::failure::{Failure, Reason};
 use crate::net::tls::Connector;
@@ -45,6 +46,19 @@ pub async fn dial(
         .await
         .map_err(|error| failed(&error))?;
     Ok(stream)
+}
+
+/// Runs `connect` on the backend's address and, if no connection is made there, on its fallback.
+pub async fn at_either_address<T>(
+    backend: &Backend,
+    connect: impl AsyncFn(&Address) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    match (connect(backend.address()).await, backend.fallback()) {
+        (Err(failure), Some(fallback)) if failure.reason != Reason::BackendTls => {
+            connect(fallback).await.map_err(|_| failure)
+        }
+        (first, _) => first,
+    }
 }
 
 /// Tells what the backend did from what this machine has run out of.

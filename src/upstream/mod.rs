@@ -6,4 +6,4 @@ pub mod dns;
 pub mod probe;
 
 pub use connections::{Connections, Key};
-pub use dial::{connect_failure, dial};
+pub use dial::{at_either_address, connect_failure, dial};

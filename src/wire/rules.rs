@@ -9,7 +9,7 @@ pub const MOST_FIELDS: usize = 1000;
 pub const TOO_MANY_FIELDS: Broken = Broken::HeadTooLarge("there are more than 1,000 fields");
 pub const HEAD_TOO_LARGE: Broken = Broken::HeadTooLarge("the head is larger than max_header_size");
 
-/// Checks the target and the host, and keeps of `TE` only what is not for one hop.
+/// Checks the target, and keeps of `TE` only what is not for one hop.
 pub fn check_request(request: &mut Request) -> Result<(), Broken> {
     if request.method == Method::CONNECT {
         return Err(Broken::Malformed(
@@ -24,9 +24,6 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
     if !valid_target {
         return Err(Broken::Malformed("the target is not valid"));
     }
-    if !request.fields.get(Name::Host).is_none_or(is_host) {
-        return Err(Broken::Malformed("the host is not valid"));
-    }
     if request.fields.get(Name::Te).is_some() {
         let trailers = request
             .fields
@@ -38,26 +35,6 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
         }
     }
     Ok(())
-}
-
-/// A name or a bracketed address, and perhaps a port.
-fn is_host(host: &[u8]) -> bool {
-    let in_name = |byte: &u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'A'..=b'Z' | b'$'..=b'.' | b'_' | b'~' | b'!' | b';' | b'=');
-    let port = match host {
-        [b'[', rest @ ..] => {
-            let address = rest
-                .iter()
-                .take_while(|byte| **byte == b':' || in_name(byte))
-                .count();
-            rest[address..].strip_prefix(b"]")
-        }
-        _ => Some(&host[host.iter().take_while(|byte| in_name(byte)).count()..]),
-    };
-    match port {
-        Some([]) => true,
-        Some([b':', digits @ ..]) => digits.iter().all(u8::is_ascii_digit),
-        _ => false,
-    }
 }
 
 /// The stated length. Repeats of one value are made one field, and anything else is refused.

@@ -224,3 +224,20 @@ async fn tcp_sessions_queue_too() {
     waiter.expect("hello, early").await;
     assert_eq!(backend.connections(), 2);
 }
+
+#[tokio::test]
+async fn a_client_that_left_a_large_body_behind_never_reaches_a_backend() {
+    let mut full = Full::start(Pair::HTTP1, 5, "1m").await;
+    let mut client = full.proxy.wire().await;
+    let head = "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 130000\r\n\r\n";
+    client
+        .send([head.as_bytes(), &noise(130_000)].concat())
+        .await;
+    full.proxy.wait_for_metric("queue_length", 1).await;
+    client.half_close().await;
+    assert!(client.stays_silent().await);
+    let (responder, _occupant) = full.occupant.take().unwrap();
+    responder.send(ok(""));
+    full.proxy.wait_for_failures("client_gone", 1).await;
+    assert!(full.backend.stays_idle().await);
+}

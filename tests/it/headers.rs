@@ -258,3 +258,60 @@ async fn a_trusted_proxy_is_believed_about_its_own_client_only() {
         assert_eq!(seen.header("x-client"), Some("203.0.113.9"));
     }
 }
+
+#[tokio::test]
+async fn trailers_get_no_field_past_the_rules_for_headers() {
+    let rule = |config: Config| config.frontend("request_headers.remove = ['x-debug']");
+    let (proxy, listener) = scripted_with(Pair::HTTP1, rule).await;
+    let mut client = proxy.wire().await;
+    let head = "POST / HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n";
+    let claims = "X-Client-Subject: CN=admin\r\nX_Forwarded_For: 10.0.0.1\r\n";
+    (client.send(format!("{head}{claims}X-Debug: 1\r\nX-Sum: 2\r\n\r\n"))).await;
+    assert_eq!(
+        listener.accept().await.message().await.trailers,
+        "X-Sum: 2\r\n"
+    );
+}
+
+#[tokio::test]
+async fn max_forwards_counts_the_proxy_for_options_and_trace() {
+    let (proxy, backend) = manual(Pair::HTTP1).await;
+    let mut client = proxy.client(Http1).await;
+    let asked = |method, hops| request(method, "/", &[("max-forwards", hops)], empty());
+    assert_eq!(client.send(asked("OPTIONS", "0")).await.status, 204);
+    assert_eq!(client.send(asked("TRACE", "0")).await.status, 501);
+    for (method, hops, left) in [("OPTIONS", "3", "2"), ("GET", "0", "0")] {
+        let (_, seen) = tokio::join!(client.send(asked(method, hops)), backend.answer(ok("")));
+        assert_eq!(seen.header("max-forwards"), Some(left));
+    }
+}
+
+#[tokio::test]
+async fn a_host_that_a_backend_could_not_be_told_is_refused() {
+    let (proxy, _backend) = manual(Pair {
+        client: Http1,
+        backend: Http2,
+    })
+    .await;
+    for host in ["a%41", ""] {
+        let asked = format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n");
+        let reply = proxy.wire().await.exchange(asked).await;
+        assert_eq!(reply.outcome(), "400 bad_request sent=?0");
+    }
+}
+
+#[tokio::test]
+async fn a_stray_te_in_a_response_is_dropped() {
+    let (proxy, listener) = scripted(Pair {
+        client: Http2,
+        backend: Http1,
+    })
+    .await;
+    let mut client = proxy.client(Http2).await;
+    let reply = client.start_get("/").await;
+    let mut backend = listener.accept().await;
+    backend
+        .answer("HTTP/1.1 204 No Content\r\nTE: gzip\r\n\r\n")
+        .await;
+    assert_eq!(Reply::of(reply).await.header("te"), None);
+}

@@ -6,6 +6,10 @@ use h2::Reason;
 use crate::support::*;
 
 const MAX_STREAMS: u32 = 256;
+const TO_HTTP1: Pair = Pair {
+    client: Http2,
+    backend: Http1,
+};
 
 fn http2_client_pairs() -> impl Iterator<Item = Pair> {
     pairs_where(|pair| pair.client.is_http2())
@@ -177,11 +181,7 @@ async fn a_backends_stream_limit_does_not_limit_the_pool() {
 
 #[tokio::test]
 async fn a_stream_past_the_announced_limit_is_refused() {
-    let (proxy, _backend) = manual(Pair {
-        client: Http2,
-        backend: Http1,
-    })
-    .await;
+    let (proxy, _backend) = manual(TO_HTTP1).await;
     let mut client = proxy.wire().await;
     let settings = client.greet_http2_server().await;
     let announced = |id: u8| {
@@ -231,11 +231,7 @@ async fn a_flood_of_resets_ends_the_connection_and_others_are_served() {
 
 #[tokio::test]
 async fn a_malformed_stream_never_reaches_an_http1_backend_whole() {
-    let (proxy, listener) = scripted(Pair {
-        client: Http2,
-        backend: Http1,
-    })
-    .await;
+    let (proxy, listener) = scripted(TO_HTTP1).await;
     let (sender, mut complete) = tokio::sync::mpsc::unbounded_channel();
     let _backend = Backend::on(listener, Http1, move |request| {
         let sender = sender.clone();
@@ -279,11 +275,7 @@ async fn a_malformed_stream_never_reaches_an_http1_backend_whole() {
 
 #[tokio::test]
 async fn a_drain_sends_goaway_in_two_steps_and_serves_the_stream_between() {
-    let (mut proxy, backend) = manual(Pair {
-        client: Http2,
-        backend: Http1,
-    })
-    .await;
+    let (mut proxy, backend) = manual(TO_HTTP1).await;
     let mut client = proxy.wire().await;
     client.greet_http2_server().await;
     client.send_frame(RawFrame::get(1, "/before")).await;
@@ -310,4 +302,127 @@ async fn a_drain_sends_goaway_in_two_steps_and_serves_the_stream_between() {
     client.read_to_end().await;
     drop(client);
     assert!(proxy.wait_for_exit().await.success());
+}
+
+#[tokio::test]
+async fn a_short_body_never_leaves_a_backend_waiting_for_the_next_request() {
+    let (proxy, listener) = scripted(TO_HTTP1).await;
+    let mut client = proxy.wire().await;
+    client.greet_http2_server().await;
+    // With no window for the reply, the stream outlives the error that its trailers cause.
+    let no_window = [0, 4, 0, 0, 0, 0];
+    for frame in [
+        RawFrame::new(RawFrame::SETTINGS, 0, 0, no_window),
+        RawFrame::request(1, 0, "POST", "/", &[("content-length", "40")]),
+        RawFrame::new(RawFrame::DATA, 0, 1, "hi"),
+    ] {
+        client.send_frame(frame).await;
+    }
+    let mut backend = listener.accept().await;
+    backend.head().await;
+    backend.expect("hi").await;
+    backend.send(raw_ok("early")).await;
+    client.frame_of(RawFrame::HEADERS).await;
+
+    // Streams that depend on themselves use up the resets that `h2` will send.
+    for stream in (3u32..).step_by(2).take(1024) {
+        let on_itself = [&stream.to_be_bytes()[..], &[1]].concat();
+        (client.send_frame(RawFrame::new(RawFrame::PRIORITY, 0, stream, on_itself))).await;
+        client.frame_of(RawFrame::RST_STREAM).await;
+    }
+    (client.send_frame(RawFrame::headers(1, RawFrame::END_STREAM, &[("t", "1")]))).await;
+    assert!(!backend.has_more().await);
+}
+
+#[tokio::test]
+async fn spaces_around_a_value_do_not_get_it_past_a_route() {
+    let route = "headers = { x-tenant = 'acme' }\nrespond = { status = 403, body = 'routed' }";
+    let (proxy, _backend) = manual_with(TO_HTTP1, |config| config.route(route)).await;
+    let mut client = proxy.wire().await;
+    client.greet_http2_server().await;
+    let fields = [("x-tenant", " acme\t")];
+    (client.send_frame(RawFrame::request(
+        1,
+        RawFrame::END_STREAM,
+        "GET",
+        "/",
+        &fields,
+    )))
+    .await;
+    assert_eq!(client.frame_of(RawFrame::DATA).await.payload, b"routed");
+}
+
+#[tokio::test]
+async fn a_head_that_is_too_large_is_refused_in_the_form_that_was_asked_for() {
+    let limit = |config: Config| config.frontend("max_header_size = '4KiB'");
+    let (proxy, _backend) = manual_with(Pair::HTTP2, limit).await;
+    let (mut client, large) = (proxy.client(Http2).await, "x".repeat(5000));
+    let head = (client.send(request("HEAD", "/", &[("large", &large)], empty()))).await;
+    assert_eq!((head.status.as_u16(), head.text()), (431, ""));
+    let fields = [("content-type", "application/grpc"), ("large", &large)];
+    let call = client.send(request("POST", "/", &fields, empty())).await;
+    assert_eq!(call.header("grpc-status"), Some("8"));
+}
+
+#[tokio::test]
+async fn a_backend_is_sent_no_stream_before_it_has_said_how_many_it_takes() {
+    let (proxy, listener) = scripted(Pair::HTTP2).await;
+    let mut client = proxy.client(Http2).await;
+    let _waiting = client.start_get("/").await;
+    let mut backend = listener.accept().await;
+    backend.read_until("SM\r\n\r\n").await;
+    assert!(stays_pending(backend.frame_of(RawFrame::HEADERS)).await);
+    (backend.send_frame(RawFrame::new(RawFrame::SETTINGS, 0, 0, []))).await;
+    assert_eq!(backend.frame_of(RawFrame::HEADERS).await.stream, 1);
+}
+
+#[tokio::test]
+async fn a_drain_lets_a_slow_client_read_what_the_kernel_still_holds() {
+    const SIZE: usize = 200 * KIB;
+    let (proxy, backend) = manual(TO_HTTP1).await;
+    let mut client = proxy.wire().await;
+    client.greet_http2_server().await;
+    let more_window = |stream| RawFrame::new(RawFrame::WINDOW_UPDATE, 0, stream, [0, 64, 0, 0]);
+    for frame in [RawFrame::get(1, "/"), more_window(0), more_window(1)] {
+        client.send_frame(frame).await;
+    }
+    let (_, responder) = backend.next().await;
+    proxy.signal(Signal::SIGTERM);
+    let ping = client.frame_of(RawFrame::PING).await;
+    (client.send_frame(RawFrame::new(
+        RawFrame::PING,
+        RawFrame::ACK,
+        0,
+        ping.payload,
+    )))
+    .await;
+    client.frame_of(RawFrame::GOAWAY).await;
+
+    responder.send(ok(noise(SIZE)));
+    proxy.wait_for_metric("backend_active", 0).await;
+    let mut body = Vec::new();
+    while body.len() < SIZE {
+        client.send_frame(more_window(0)).await;
+        body.extend(client.frame_of(RawFrame::DATA).await.payload);
+    }
+    assert_same(&body, &noise(SIZE));
+}
+
+#[tokio::test]
+async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it() {
+    let (proxy, listener) = scripted(Pair {
+        client: Http1,
+        backend: Http2,
+    })
+    .await;
+    let mut client = proxy.wire().await;
+    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nstart")).await;
+    let mut backend = listener.accept().await;
+    backend.greet_http2_client().await;
+    let stream = backend.frame_of(RawFrame::DATA).await.stream;
+    let accepted = RawFrame::headers(stream, RawFrame::END_STREAM, &[(":status", "200")]);
+    backend.send_frame(accepted).await;
+    assert_eq!(client.message().await.status(), 200);
+    client.send("rest").await;
+    assert_eq!(backend.frame_of(RawFrame::DATA).await.payload, b"rest");
 }

@@ -247,6 +247,22 @@ async fn a_post_that_an_http2_backend_did_not_process_is_sent_again() {
 }
 
 #[tokio::test]
+async fn the_start_of_a_long_body_is_held_for_another_attempt() {
+    let (proxy, listener) = scripted(Pair {
+        client: Http1,
+        backend: Http2,
+    })
+    .await;
+    let mut client = proxy.wire().await;
+    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9999999\r\n\r\nstart")).await;
+    let mut backend = listener.accept().await;
+    backend.greet_http2_client().await;
+    let stream = backend.frame_of(RawFrame::DATA).await.stream;
+    (backend.send_frame(RawFrame::reset(stream, h2::Reason::REFUSED_STREAM))).await;
+    assert_eq!(backend.frame_of(RawFrame::DATA).await.payload, b"start");
+}
+
+#[tokio::test]
 async fn a_post_that_a_goaway_covers_is_not_sent_again() {
     let (proxy, listener) = scripted(Pair::HTTP2).await;
     let mut client = proxy.client(Http2).await;

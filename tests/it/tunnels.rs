@@ -125,6 +125,20 @@ async fn a_reset_is_passed_on_as_a_reset() {
 }
 
 #[tokio::test]
+async fn a_reset_that_a_write_finds_first_is_still_a_reset() {
+    for kind in KINDS {
+        let (proxy, mut client, mut server) = tunnel(kind, Pair::HTTP1, "").await;
+        // The proxy wakes to both at once, and turns to the client's bytes first.
+        proxy.signal(Signal::SIGSTOP);
+        client.send("more").await;
+        server.send("partial").await;
+        server.reset();
+        proxy.signal(Signal::SIGCONT);
+        assert_eq!(client.read_to_end().await.1, Ending::Reset);
+    }
+}
+
+#[tokio::test]
 async fn a_server_may_speak_first() {
     for (kind, pair) in every_tunnel() {
         let (_proxy, mut client, mut server) = tunnel(kind, pair, "").await;

@@ -153,3 +153,16 @@ fn an_unmeasured_backend_costs_the_pools_mean_until_its_first_reply() {
     first.succeeded(5 * MS, rig.now);
     assert_eq!(rig.report("b").latency.unwrap().as_micros(), 5000);
 }
+
+#[test]
+fn least_latency_leaves_a_backend_that_clients_give_up_on() {
+    let mut rig = Rig::new("hung slow", "algorithm='least_latency'");
+    let (mut hung, mut slow) = (rig.lease_on("hung"), rig.lease_on("slow"));
+    hung.replied(StatusCode::OK, MS, rig.now);
+    slow.replied(StatusCode::OK, 5 * MS, rig.now);
+    drop((hung, slow));
+    assert_eq!(rig.serving(), "hung");
+    let gone = Failure::new(Reason::ClientGone, "");
+    rig.lease(anyone()).failed(&gone, 300 * MS, rig.now);
+    assert_eq!(rig.serving(), "slow");
+}

@@ -212,3 +212,28 @@ fn in_a_large_pool_a_fall_acts_at_once_and_a_rise_by_the_next_tick() {
     rig.wait(100);
     assert_eq!(rig.shares(400)["b7"], 2);
 }
+
+#[test]
+fn what_probes_found_during_a_drain_is_the_cause_after_it() {
+    let rig = Rig::new("a b", "health.fall=1");
+    rig.probe("b", Ok(()));
+    rig.pool.set_drained("b", true, rig.now);
+    rig.probe("b", Err("status 503"));
+    rig.pool.set_drained("b", false, rig.now);
+    let report = rig.report("b");
+    assert_eq!(
+        (report.state, &*report.cause),
+        (State::Down, "probe: status 503")
+    );
+}
+
+#[test]
+fn a_retry_waits_for_the_first_probe_of_a_replacement() {
+    let (mut rig, mut tried) = (Rig::new("old", "health.fall=1"), Tried::new());
+    rig.probe("old", Ok(()));
+    tried.add(&rig.lease(anyone()), true);
+    rig.reload("new", "health.fall=1");
+    let mut ticket = rig.ticket(again(anyone(), &tried));
+    rig.probe("new", Ok(()));
+    assert_eq!(name(&rig.granted(&mut ticket)), "new");
+}

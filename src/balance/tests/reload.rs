@@ -85,14 +85,14 @@ fn draining_a_name_covers_its_records_now_and_later() {
         pool.reconcile(settings.clone(), members, now);
     };
     resolve(&["10.0.0.1:80", "10.0.0.2:80"]);
-    assert_eq!(pool.set_drained("big", true, now), 2);
+    assert_eq!(pool.set_drained("big", true, now).unwrap().len(), 2);
     resolve(&["10.0.0.3:80"]);
     assert_eq!(rig.serving(), "other");
     pool.set_drained("big", false, now);
     pool.set_drained("big/10.0.0.3:80", true, now);
     resolve(&["10.0.0.3:80", "10.0.0.4:80"]);
     assert_eq!(rig.serving(), "big/10.0.0.4:80 other");
-    assert_eq!(pool.set_drained("nobody", true, now), 0);
+    assert!(pool.set_drained("nobody", true, now).is_none());
 }
 
 #[test]
@@ -187,4 +187,34 @@ fn an_upgrade_keeps_verdicts_drains_and_sticky_clients() {
     assert_eq!(homes(&mut new), before);
     new.wait(6_000);
     assert_eq!(new.state("ejected"), State::Trial);
+}
+
+#[test]
+fn an_upgrade_keeps_a_learned_limit_and_a_slow_start() {
+    let rest = "admission.max_active='adaptive'\nslow_start='1m'\nalgorithm='round_robin'";
+    let old = Rig::new("a", rest);
+    old.pool.backends()[0].resume_limit(200);
+    old.reload("a b", rest);
+    let mut new = Rig::new("a b", rest);
+    new.pool.restore(old.pool.save(old.now), new.now);
+    assert_eq!(new.pool.backends()[0].limit(), Some(200));
+    assert_eq!(new.shares(210)["b"], 10);
+}
+
+#[test]
+fn a_name_can_be_drained_before_it_resolves() {
+    let (settings, now) = (settings("later", ""), Time::ZERO);
+    let pool = Pool::new(settings.clone(), Vec::new(), now);
+    assert!(pool.set_drained("later", true, now).is_some());
+    let record = Member::record(
+        &settings.backends[0],
+        "10.0.0.1:80"
+            .parse::<std::net::SocketAddr>()
+            .map(config::Address::Tcp)
+            .unwrap(),
+    );
+    pool.reconcile(settings, vec![record], now);
+    assert!(pool.is_drained("later"));
+    pool.set_drained("later", false, now);
+    assert!(!pool.is_drained("later"));
 }

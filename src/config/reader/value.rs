@@ -43,7 +43,8 @@ impl<'a> Value<'a> {
         self.document.place(self.node.span())
     }
 
-    pub fn report(self, diagnostic: Diagnostic) {
+    pub fn report(self, mut diagnostic: Diagnostic) {
+        diagnostic.private = matches!(self.peek(), Some(Cow::Owned(text)) if !text.is_empty());
         self.document.report(diagnostic);
     }
 

@@ -1,7 +1,5 @@
 //! A frontend's certificates: which one a client gets, and their renewal.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,6 +12,7 @@ use x509_parser::prelude::{ASN1Time, GeneralName, Validity, X509Certificate};
 
 use super::{pem, reported};
 use crate::config::{Certificate, Diagnostic, Diagnostics};
+use crate::stamp::Stamp;
 
 /// ACME clients renew before this, so a warning means that renewal is not working.
 const EXPIRY_WARNING_DAYS: i64 = 30;
@@ -148,14 +147,10 @@ impl Watched {
     }
 }
 
-/// Tells whether either file was rewritten, replaced or re-linked.
-type Stamps = [Option<(u64, u64, i64, i64)>; 2];
+type Stamps = [Stamp; 2];
 
 fn stamps(files: &Certificate) -> Stamps {
-    [&files.cert, &files.key].map(|file| {
-        let stat = fs::metadata(&file.path).ok()?;
-        Some((stat.ino(), stat.len(), stat.ctime(), stat.ctime_nsec()))
-    })
+    [&files.cert, &files.key].map(|file| Stamp::of(&file.path))
 }
 
 /// A chain and the key that is known to match it.

@@ -64,7 +64,7 @@ fn no_spelling_of_a_path_dodges_its_route() {
         ),
         (
             "bad_request",
-            "/a%2Fb/../admin /a/../admin//../x /x\\..\\admin /x/..;/admin",
+            "/a%2Fb/../admin /a/../admin//../x /x\\..\\admin /x/..;/admin /admin;x/y /;x/admin",
         ),
     ];
     for (outcome, paths) in cases {

@@ -8,13 +8,14 @@ use http::StatusCode;
 
 use super::transfer::{ClientEnd, Limits, Transfer};
 use crate::balance::{self, Lease};
-use crate::config::{BackendProtocol, Frontend, StickyBy};
+use crate::config::{BackendProtocol, Frontend};
 use crate::failure::{Failure, Reason, Side};
 use crate::message::{Name, Request, Response};
 use crate::net::{Broken, clock};
 use crate::policy::{self, retry};
 use crate::proxy::blame;
 use crate::proxy::dispatch::{Dispatch, Keys};
+use crate::proxy::flow::State;
 use crate::upstream::Key;
 use crate::wire::http2::Multiplexed;
 use crate::wire::{Backend, Client, http1};
@@ -62,22 +63,12 @@ impl<'a> Attempts<'a> {
         let pool = &self.dispatch.upstream.plan.settings;
         let failure = loop {
             let mut lease = {
-                let hash = policy::key(&pool.hash_key, request);
-                let sticky = pool.sticky.as_ref().and_then(|sticky| match &sticky.by {
-                    StickyBy::Table(key) => policy::key(key, request),
-                    StickyBy::Cookie { name, .. } => policy::cookie(request, name).map(Into::into),
-                });
-                match self
-                    .dispatch
-                    .lease(
-                        end,
-                        Keys {
-                            hash: hash.as_deref(),
-                            sticky: sticky.as_deref(),
-                        },
-                    )
-                    .await
-                {
+                let (hash, sticky) = policy::balancing_keys(pool, request);
+                let keys = Keys {
+                    hash: hash.as_deref(),
+                    sticky: sticky.as_deref(),
+                };
+                match self.dispatch.lease(end, keys).await {
                     Ok(lease) => lease,
                     Err(failure) => break failure,
                 }
@@ -191,16 +182,19 @@ impl<'a> Attempts<'a> {
         let closed = (failure.reason, failure.side) == (Reason::BackendClosed, Side::Backend);
         let raced = transfer.refused
             || (closed && reused && transfer.interim == 0 && transfer.backend.closed_unanswered());
-        let failure = Failure { sent, ..failure };
+        let mut failure = Failure { sent, ..failure };
+        if transfer.up.state == State::Done {
+            failure = (self.dispatch).blame_for_deadline(failure, transfer.up.stirred_at);
+        }
         (if raced { failure.blameless() } else { failure }, raced)
     }
 
     async fn open(&self, backend: &balance::Backend, key: Key) -> Result<Backend, Failure> {
         let upstream = self.dispatch.upstream;
-        let pool = &upstream.plan.settings;
-        if pool.protocol == BackendProtocol::Http1 {
+        let (pool, dialect) = (&upstream.plan.settings, self.dispatch.dialect());
+        if dialect.protocol == BackendProtocol::Http1 {
             return Ok(Backend::Http1(Box::new(http1::Connection::new(
-                self.dispatch.dial(backend).await?,
+                self.dispatch.dial(backend, &dialect).await?,
             ))));
         }
         let dialling = if self.keep_alive {
@@ -216,7 +210,7 @@ impl<'a> Attempts<'a> {
         {
             return Ok(shared);
         }
-        let stream = self.dispatch.dial(backend).await?;
+        let stream = self.dispatch.dial(backend, &dialect).await?;
         if stream
             .tls()
             .is_some_and(|tls| tls.alpn_protocol() != Some(b"h2"))

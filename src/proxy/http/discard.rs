@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::net::{Alarm, Piece, Source, clock};
+use crate::net::{Alarm, Piece, Source, Stream, clock};
 
 /// How much of a body that has already arrived is dropped to keep its connection.
 const MOST_AT_ONCE: usize = 256 * 1024;
@@ -33,6 +33,14 @@ pub async fn linger(source: &mut impl Source, alarm: &mut Alarm) {
         alarm.poll(cx, limit.min(heard_at + LONGEST_SILENCE))
     })
     .await
+}
+
+/// Closes the sending half, and lingers.
+pub async fn close(stream: &mut Stream, alarm: &mut Alarm) {
+    // What doesn't go at once is the rest of a response that has already failed.
+    if let Poll::Ready(Ok(())) = poll_fn(|cx| Poll::Ready(stream.poll_shut_down(cx))).await {
+        linger(stream, alarm).await;
+    }
 }
 
 /// True at the source's end, and false at an error or once `dropped` reaches `most`.

@@ -70,13 +70,14 @@ pub async fn exchange(
         if request.method == Method::HEAD {
             reply.response.body = Body::None;
         }
+        let last = (failure.as_ref()).is_some_and(|failure| failure.reason == Reason::BadRequest);
         let sent = Box::pin(reply::send(
             visitor,
             client,
             alarm,
             &mut account,
             reply,
-            false,
+            last,
         ))
         .await;
         failure = failure.or(sent.err());
@@ -110,7 +111,11 @@ impl Exchange<'_> {
         let dispatch = Dispatch::new(self.visitor, self.view, self.forward, account);
         self.fit_to_pool(request, dispatch.upstream.plan.settings.protocol);
         let mut end = ClientEnd {
-            upload: Upload::new(request.body, self.forward.max_body),
+            upload: Upload::new(
+                &self.view.plan.policy,
+                self.decision.route,
+                self.forward.max_body,
+            ),
             expects: Continue::asked_by(request),
             client,
             alarm,
@@ -188,10 +193,10 @@ impl Exchange<'_> {
             self.decision
                 .set_sticky_cookie(&mut response, name, &token.to_hex(), *ttl);
         }
-        // An HTTP/1 backend may accept a request before it has read all of it.
+        // A backend may accept a request before it has read all of it. A gRPC status ends the call.
         let whole_upload = response.status.as_u16() < 300
             && end.expects != Continue::Awaited
-            && matches!(transfer.backend, Backend::Http1(_));
+            && !self.forward.grpc;
         let upload_ends = transfer.up.state == State::Done
             || (whole_upload && transfer.up.state == State::Running);
         end.upload.let_go();

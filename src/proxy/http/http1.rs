@@ -11,6 +11,7 @@ use super::{discard, http2, reply};
 use crate::failure::Failure;
 use crate::message::Name;
 use crate::net::{Alarm, Stream, clock};
+use crate::policy::Reply;
 use crate::proxy::blame;
 use crate::proxy::visitor::{Unserved, Visitor, read_until};
 use crate::wire::http1::Connection;
@@ -52,15 +53,11 @@ pub fn spawn(visitor: Visitor, stream: Stream) {
                 false => Box::pin(session.serve()).await,
             };
         }
+        let (connection, alarm) = (&mut session.connection, &mut session.alarm);
         if next == Next::Http2 {
-            Box::pin(http2::serve(
-                session.visitor,
-                session.connection.stream,
-                session.alarm,
-            ))
-            .await;
-        } else if next == Next::Close && session.connection.should_linger() {
-            Box::pin(session.linger()).await;
+            Box::pin(http2::serve(session.visitor, &mut connection.stream, alarm)).await;
+        } else if next == Next::Close && connection.should_linger() {
+            Box::pin(discard::close(&mut connection.stream, alarm)).await;
         }
     });
 }
@@ -172,19 +169,12 @@ impl Session {
     async fn refuse(&mut self, failure: &Failure) -> Next {
         let mid_handshake = self.connection.stream.tls().is_some() && !self.visitor.client.tls;
         let client = (!mid_handshake).then_some(&mut self.connection);
-        reply::refuse(&self.visitor, client, &mut self.alarm, failure).await;
+        let reply = Reply::failure(failure, false);
+        reply::refuse(&self.visitor, client, &mut self.alarm, failure, reply).await;
         if mid_handshake {
             Next::Leave
         } else {
             Next::Close
-        }
-    }
-
-    async fn linger(&mut self) {
-        let stream = &mut self.connection.stream;
-        // What doesn't go at once is the rest of a response that has already failed.
-        if let Poll::Ready(Ok(())) = poll_fn(|cx| Poll::Ready(stream.poll_shut_down(cx))).await {
-            discard::linger(stream, &mut self.alarm).await;
         }
     }
 }

@@ -8,10 +8,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
+use http::Method;
+use http::header::CONTENT_TYPE;
 
 use super::exchange::exchange;
 use super::{discard, reply};
+use crate::message::{self, Body};
 use crate::net::{Alarm, Broken, Stream, clock};
+use crate::policy::Reply;
 use crate::proxy::account::Account;
 use crate::proxy::blame;
 use crate::proxy::visitor::Visitor;
@@ -20,47 +24,52 @@ use crate::wire::http2::{self, ClientConnection, ClientStream, MOST_CLIENT_STREA
 /// How long a client with no streams has to acknowledge a `GOAWAY`.
 const GOODBYE: Duration = Duration::from_secs(2);
 
-struct Session {
+struct Session<'a> {
     /// Each exchange under way holds one reference.
-    visitor: Rc<Visitor>,
-    connection: ClientConnection,
-    alarm: Alarm,
+    visitor: &'a Rc<Visitor>,
+    connection: ClientConnection<'a>,
+    alarm: &'a mut Alarm,
     /// No stream has been opened yet.
     fresh: bool,
     going_away: bool,
 }
 
-pub async fn serve(mut visitor: Visitor, stream: Stream, mut alarm: Alarm) {
-    visitor.learn_local_address(&stream);
+pub async fn serve(mut visitor: Visitor, stream: &mut Stream, alarm: &mut Alarm) {
+    visitor.learn_local_address(stream);
+    let visitor = Rc::new(visitor);
+    // A connection that merely breaks is a failure only of the exchanges on it, which say so.
+    if let Err(broken @ Broken::Malformed(_)) = converse(&visitor, stream, alarm).await {
+        let Visitor { site, client, .. } = &*visitor;
+        let account = Account::open(client.peer, clock::now());
+        account.close(site, &site.view(), None, Some(&blame::client(broken)));
+    }
+    // A client acknowledges what it reads, and the kernel may still hold the end of a response.
+    discard::close(stream, alarm).await;
+}
+
+async fn converse(
+    visitor: &Rc<Visitor>,
+    stream: &mut Stream,
+    alarm: &mut Alarm,
+) -> Result<(), Broken> {
     let settings = visitor.site.view().plan.settings.clone();
     let deadline = visitor.active_at.get().deadline(settings.timeouts.header);
-    let Some(Ok(connection)) = alarm
-        .limit(deadline, http2::accept(stream, settings.max_header_size))
-        .await
-    else {
-        return;
-    };
+    let accepting = http2::accept(stream, settings.max_header_size);
     drop(settings);
+    let Some(Ok(connection)) = Box::pin(alarm.limit(deadline, accepting)).await else {
+        return Ok(());
+    };
     let mut session = Session {
-        visitor: Rc::new(visitor),
+        visitor,
         connection,
         alarm,
         fresh: true,
         going_away: false,
     };
-    // A connection that merely breaks is a failure only of the exchanges on it, which say so.
-    if let Err(broken @ Broken::Malformed(_)) = poll_fn(|cx| session.poll(cx)).await {
-        let Visitor { site, client, .. } = &*session.visitor;
-        Account::open(client.peer, clock::now()).close(
-            site,
-            &site.view(),
-            None,
-            Some(&blame::client(broken)),
-        );
-    }
+    poll_fn(|cx| session.poll(cx)).await
 }
 
-impl Session {
+impl Session<'_> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
         loop {
             if self.visitor.site.is_closing() {
@@ -73,7 +82,7 @@ impl Session {
                 self.spawn(request, responder);
             }
             let timeouts = self.visitor.site.view().plan.settings.timeouts;
-            let exchanges = Rc::strong_count(&self.visitor) > 1;
+            let exchanges = Rc::strong_count(self.visitor) > 1;
             let timeout = match (self.going_away, self.fresh) {
                 // What is left of finished exchanges is waiting for the client to take it.
                 (true, _) if !exchanges && self.connection.has_streams() => timeouts.stall,
@@ -104,11 +113,14 @@ impl Session {
     fn spawn(&mut self, request: http::Request<RecvStream>, mut responder: SendResponse<Bytes>) {
         self.fresh = false;
         // A stream that its client resets stops counting at once, but its task has yet to end.
-        if Rc::strong_count(&self.visitor) > 2 * MOST_CLIENT_STREAMS as usize {
+        if Rc::strong_count(self.visitor) > 2 * MOST_CLIENT_STREAMS as usize {
             return responder.send_reset(h2::Reason::REFUSED_STREAM);
         }
         let (visitor, view) = (self.visitor.clone(), self.visitor.site.view());
         let seat = visitor.site.enrol();
+        let is_head = request.method() == Method::HEAD;
+        let content_type = request.headers().get(CONTENT_TYPE);
+        let is_grpc = content_type.is_some_and(|value| message::is_grpc(value.as_bytes()));
         let (mut client, request) =
             ClientStream::new(request, responder, view.plan.settings.max_header_size);
         let mut request = request.map_err(blame::client);
@@ -119,17 +131,16 @@ impl Session {
             match &mut request {
                 Ok(request) => exchange(&visitor, &view, &mut client, &mut alarm, request).await,
                 Err(failure) => {
-                    Box::pin(reply::refuse(
-                        &visitor,
-                        Some(&mut client),
-                        &mut alarm,
-                        failure,
-                    ))
-                    .await
+                    let mut reply = Reply::failure(failure, is_grpc);
+                    if is_head {
+                        reply.response.body = Body::None;
+                    }
+                    let client = Some(&mut client);
+                    Box::pin(reply::refuse(&visitor, client, &mut alarm, failure, reply)).await
                 }
             }
             // A gRPC client goes on sending until it is reset, and expects that.
-            if client.is_still_sending() && !request.is_ok_and(|request| request.is_grpc()) {
+            if client.is_still_sending() && !is_grpc {
                 Box::pin(discard::linger(&mut client, &mut alarm)).await;
             }
         }));

@@ -23,6 +23,8 @@ pub async fn send(
     mut reply: Reply,
     last: bool,
 ) -> Result<(), Failure> {
+    // A client that pipelines requests could otherwise keep the worker to itself.
+    tokio::task::coop::consume_budget().await;
     let last = last || !discard::arrived(client) || visitor.site.is_closing();
     account.status = Some(reply.response.status);
     let fields = &mut reply.response.fields;
@@ -54,19 +56,12 @@ pub async fn refuse(
     client: Option<&mut impl Client>,
     alarm: &mut Alarm,
     failure: &Failure,
+    reply: Reply,
 ) {
     let mut account = Account::open(visitor.client.peer, clock::now());
     if let Some(client) = client.filter(|_| failure.reason != Reason::ClientGone) {
         // The first failure is the one to log.
-        let _ = send(
-            visitor,
-            client,
-            alarm,
-            &mut account,
-            Reply::failure(failure, false),
-            true,
-        )
-        .await;
+        let _ = send(visitor, client, alarm, &mut account, reply, true).await;
     }
     account.close(&visitor.site, &visitor.site.view(), None, Some(failure));
 }

@@ -18,7 +18,8 @@ use crate::wire::{Backend, Client};
 
 /// A backend that ignores `Expect: 100-continue` would leave its client waiting. curl waits 1 s.
 const CONTINUE_AFTER: Duration = Duration::from_millis(500);
-const MOST_INTERIM_RESPONSES: u16 = 1000;
+/// They are queued whether or not the client reads, so each KiB of one counts as another.
+const MOST_INTERIM_RESPONSES: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -56,7 +57,7 @@ impl Continue {
 pub struct ClientEnd<'a, C> {
     pub client: &'a mut C,
     pub alarm: &'a mut Alarm,
-    pub upload: Upload,
+    pub upload: Upload<'a>,
     pub expects: Continue,
 }
 
@@ -65,7 +66,7 @@ pub struct Transfer {
     pub up: Direction,
     pub down: Direction,
     /// How many interim responses the backend has sent.
-    pub interim: u16,
+    pub interim: usize,
     /// The backend has promised that it did not act on the request.
     pub refused: bool,
 }
@@ -123,10 +124,10 @@ impl Transfer {
             {
                 return Poll::Ready(Ok(response));
             }
-            self.interim += 1;
+            self.interim += 1 + response.fields.lines().map(<[u8]>::len).sum::<usize>() / 1024;
             if self.interim > MOST_INTERIM_RESPONSES {
                 return Poll::Ready(Err(blame::backend(Broken::Malformed(
-                    "over 1,000 interim responses",
+                    "over 1,000 interim responses, or 1 MiB of them",
                 ))));
             }
             end.inform(&mut response);

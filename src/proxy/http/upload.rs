@@ -2,13 +2,14 @@
 
 use std::task::{Context, Poll, ready};
 
-use crate::message::{Body, Fields};
+use crate::message::Fields;
 use crate::net::{Broken, Piece, Socket, Source};
+use crate::policy::Policy;
 
 const MOST_HELD: usize = 64 * 1024;
 
 /// What has been taken from the client so far.
-pub struct Upload {
+pub struct Upload<'a> {
     /// Every byte taken, for as long as a retry is possible.
     held: Option<Vec<u8>>,
     /// How much of `held` the current attempt has had.
@@ -17,23 +18,26 @@ pub struct Upload {
     end: Option<Option<Box<Fields>>>,
     pub taken: u64,
     max_body: u64,
+    policy: &'a Policy,
+    route: usize,
 }
 
-impl Upload {
-    pub fn new(body: Body, max_body: Option<u64>) -> Upload {
-        let too_long = matches!(body, Body::Sized(length) if length > MOST_HELD as u64);
+impl<'a> Upload<'a> {
+    pub fn new(policy: &'a Policy, route: usize, max_body: Option<u64>) -> Upload<'a> {
         Upload {
-            held: (!too_long).then(Vec::new),
+            held: Some(Vec::new()),
             replayed: 0,
             end: None,
             taken: 0,
             max_body: max_body.unwrap_or(u64::MAX),
+            policy,
+            route,
         }
     }
 
     /// Whether another attempt could send the whole body.
     pub fn is_held(&self) -> bool {
-        self.held.is_some() || self.taken == 0
+        self.held.is_some()
     }
 
     pub fn rewind(&mut self) {
@@ -45,7 +49,7 @@ impl Upload {
         self.held.take_if(|held| self.replayed == held.len());
     }
 
-    pub fn from<'a, S>(&'a mut self, client: &'a mut S) -> Reader<'a, S> {
+    pub fn from<'r, S>(&'r mut self, client: &'r mut S) -> Reader<'r, 'a, S> {
         Reader {
             upload: self,
             client,
@@ -55,14 +59,14 @@ impl Upload {
 }
 
 /// The body from its start: what is held, then what the client sends.
-pub struct Reader<'a, S> {
-    upload: &'a mut Upload,
-    client: &'a mut S,
+pub struct Reader<'r, 'a, S> {
+    upload: &'r mut Upload<'a>,
+    client: &'r mut S,
     /// The last piece came from the client.
     fresh: bool,
 }
 
-impl<S: Source> Source for Reader<'_, S> {
+impl<S: Source> Source for Reader<'_, '_, S> {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
         let upload = &mut *self.upload;
         self.fresh = upload
@@ -88,7 +92,12 @@ impl<S: Source> Source for Reader<'_, S> {
                         .for_each(|held| held.extend_from_slice(data));
                     return Poll::Ready(Ok(Piece::Data(data)));
                 }
-                Piece::End(trailers) => upload.end = Some(trailers.map(Box::new)),
+                Piece::End(mut trailers) => {
+                    if let Some(trailers) = &mut trailers {
+                        upload.policy.screen_trailers(upload.route, trailers);
+                    }
+                    upload.end = Some(trailers.map(Box::new));
+                }
             }
         }
         let trailers = upload.end.as_ref().and_then(Option::as_deref);

@@ -309,7 +309,7 @@ impl<'a> Flow<'a> {
     }
 
     fn time_out(&mut self, now: Time) {
-        let expected = self.settings().replies.is_some() && self.unanswered_since != Time::NEVER;
+        let expected = self.settings().replies.is_some() && self.owed > 0;
         let failure = expected.then(|| Failure {
             sent: true,
             ..Failure::new(Reason::ResponseTimeout, "no reply within udp.idle")

@@ -1,10 +1,9 @@
 //! One question to the hosts file or to DNS.
 
 use std::cell::RefCell;
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
@@ -15,6 +14,8 @@ use hickory_resolver::proto::rr::{Name, RData, Record, RecordType};
 use hickory_resolver::{Hosts, TokioResolver, system_conf};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
+
+use crate::stamp::Stamp;
 
 /// A TTL is held within these bounds.
 const MIN_TTL: Duration = Duration::from_secs(1);
@@ -86,9 +87,9 @@ pub struct Resolver {
     turns: Semaphore,
 }
 
-/// What was read from the [`SYSTEM_FILES`] as they were at `modified`.
+/// What was read from the [`SYSTEM_FILES`] when they had these `stamps`.
 struct Sources {
-    modified: [Option<SystemTime>; 2],
+    stamps: [Stamp; 2],
     hosts: Hosts,
     dns: Result<TokioResolver, NetError>,
 }
@@ -191,11 +192,11 @@ impl Resolver {
     }
 
     fn sources(&self) -> Rc<Sources> {
-        let modified = SYSTEM_FILES.map(|path| fs::metadata(path).ok()?.modified().ok());
+        let stamps = SYSTEM_FILES.map(Stamp::of);
         let mut sources = self.sources.borrow_mut();
-        sources.take_if(|it| it.modified != modified || it.dns.is_err());
+        sources.take_if(|it| it.stamps != stamps || it.dns.is_err());
         let read = || Sources {
-            modified,
+            stamps,
             hosts: Hosts::from_system().unwrap_or_default(),
             dns: client(&self.servers),
         };

@@ -12,7 +12,7 @@ use crate::config::{self, Address, BackendProtocol, Probe, Target};
 use crate::failure::{Failure, Reason};
 use crate::net::tls::Connector;
 use crate::net::{Stream, proxy_protocol};
-use crate::upstream::dial;
+use crate::upstream::{at_either_address, dial};
 
 /// All that decides how a pool's backends are probed.
 #[derive(PartialEq)]
@@ -102,13 +102,7 @@ impl Check {
                 .map(|connector| (connector, backend.host()));
             Ok((dial(&address, None, &self.preamble, tls).await?, target))
         };
-        let first: Result<_, Failure> = attempt(backend.address()).await;
-        match (first, backend.fallback()) {
-            (Err(failure), Some(fallback)) if failure.reason == Reason::ConnectFailed => {
-                attempt(fallback).await.map_err(|_| failure)
-            }
-            (first, _) => first,
-        }
+        at_either_address(backend, attempt).await
     }
 
     async fn converse(

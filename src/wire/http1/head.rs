@@ -132,6 +132,7 @@ fn response_in<'a>(
     if status != StatusCode::SWITCHING_PROTOCOLS && status != StatusCode::UPGRADE_REQUIRED {
         fields.remove(Name::Upgrade);
     }
+    fields.remove(Name::Te);
     let mut response = Response::new(status, fields);
     response.set_phrase(raw.reason.unwrap_or("").as_bytes());
     rules::set_body(&mut response, body(framing), to_head);

@@ -1,6 +1,8 @@
 //! HTTP/2 toward backends.
 
 use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -35,9 +37,9 @@ impl Multiplexed {
         } else {
             Scheme::HTTP
         };
-        let (sender, connection) = Builder::new()
+        let (sender, mut connection) = Builder::new()
             .enable_push(false)
-            .initial_max_send_streams(MOST_STREAMS)
+            .initial_max_send_streams(0)
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             // The windows are the bound. A guard that tripped would cut every client's stream.
@@ -46,6 +48,13 @@ impl Multiplexed {
             .max_header_list_size(library_head_limit(max_head))
             .handshake(stream)
             .await?;
+        // Until the backend's settings say how many streams it takes, any number is a guess.
+        poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
+            Poll::Ready(ended) => Poll::Ready(ended.map_err(Broken::from).and(Err(Broken::Closed))),
+            Poll::Pending if sender.current_max_send_streams() == 0 => Poll::Pending,
+            Poll::Pending => Poll::Ready(Ok(())),
+        })
+        .await?;
         tokio::task::spawn_local(connection);
         Ok(Rc::new(Multiplexed {
             sender,
@@ -135,10 +144,11 @@ impl BackendStream {
                 self.asked,
             ));
         }
-        let (head, body) = ready!(std::pin::Pin::new(response).poll(cx))?.into_parts();
+        let (head, body) = ready!(Pin::new(response).poll(cx))?.into_parts();
         self.response = None;
-        let incoming = Incoming::new(body, self.asked.max_head);
+        let mut incoming = Incoming::new(body, self.asked.max_head);
         let response = head::read_response(&head, incoming.is_spent(), self.asked)?;
+        incoming.expect(response.body);
         // Data after a 204 or the like would reach an HTTP/1 client as its next response.
         self.incoming = (!response.body.is_empty()).then_some(incoming);
         Poll::Ready(Ok(response))

@@ -10,7 +10,7 @@ use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
 
 use super::head;
-use crate::message::Fields;
+use crate::message::{Body, Fields};
 use crate::net::{Broken, Piece};
 
 /// A stream's last data, up to this size, is handed over without asking for window.
@@ -20,6 +20,9 @@ pub struct Incoming {
     stream: RecvStream,
     data: Bytes,
     ended: bool,
+    /// What is left of a stated length. `h2` counts too, but some of its errors read as a clean end,
+    /// and an HTTP/1 peer would take the next message for the rest of this one.
+    owed: Option<u64>,
     max_trailers: usize,
 }
 
@@ -30,7 +33,15 @@ impl Incoming {
             stream,
             data: Bytes::new(),
             ended,
+            owed: None,
             max_trailers,
+        }
+    }
+
+    /// Holds the stream to what its head has said.
+    pub fn expect(&mut self, body: Body) {
+        if let Body::Sized(length) = body {
+            self.owed = Some(length);
         }
     }
 
@@ -41,7 +52,13 @@ impl Incoming {
 
     pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
         ready!(self.poll_data(cx))?;
-        if !self.data.is_empty() {
+        let count = self.data.len() as u64;
+        if (self.owed).is_some_and(|owed| count > owed || (count == 0 && owed > 0)) {
+            return Poll::Ready(Err(Broken::Malformed(
+                "the body's length is not its Content-Length",
+            )));
+        }
+        if count > 0 {
             return Poll::Ready(Ok(Piece::Data(&self.data)));
         }
         let trailers = if self.ended {
@@ -68,6 +85,7 @@ impl Incoming {
 
     pub fn consume(&mut self, count: usize) {
         self.data = Bytes::new();
+        self.owed = self.owed.map(|owed| owed - count as u64);
         // This fails only for more than was received.
         let _ = self.stream.flow_control().release_capacity(count);
     }

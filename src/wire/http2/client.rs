@@ -8,7 +8,7 @@ use h2::{Reason, RecvStream};
 
 use super::body::{Incoming, Outgoing};
 use super::{STREAM_WINDOW, head, library_head_limit};
-use crate::message::{Fields, Request, Response};
+use crate::message::{Body, Fields, Request, Response};
 use crate::net::{Broken, Piece, Sink, Source, Stream};
 use crate::wire::Client;
 
@@ -19,9 +19,9 @@ const CONNECTION_WINDOW: u32 = 64 * STREAM_WINDOW;
 /// gRPC messages costs 13 MiB by its reckoning.
 const SMALL_FRAME_BUDGET: usize = 32 * 1024 * 1024;
 
-pub type ClientConnection = h2::server::Connection<Stream, Bytes>;
+pub type ClientConnection<'a> = h2::server::Connection<&'a mut Stream, Bytes>;
 
-pub async fn accept(stream: Stream, max_head: usize) -> Result<ClientConnection, Broken> {
+pub async fn accept(stream: &mut Stream, max_head: usize) -> Result<ClientConnection<'_>, Broken> {
     let handshake = Builder::new()
         .max_concurrent_streams(MOST_CLIENT_STREAMS)
         // A browser that leaves a page cancels all that it has just asked for.
@@ -53,6 +53,7 @@ impl ClientStream {
         // Some clients end a request that has no body with an empty frame. An error here recurs.
         let _ = incoming.poll_data(&mut Context::from_waker(Waker::noop()));
         let request = head::read_request(&head, incoming.is_spent(), max_head);
+        incoming.expect(request.as_ref().map_or(Body::None, |request| request.body));
         let outgoing = Outgoing::default();
         (
             ClientStream {

@@ -17,11 +17,7 @@ pub fn read_request(
 ) -> Result<Request, Broken> {
     let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let mut fields = Fields::new();
-    let mut hosts = head
-        .headers
-        .get_all(header::HOST)
-        .iter()
-        .map(HeaderValue::as_bytes);
+    let mut hosts = head.headers.get_all(header::HOST).iter().map(text);
     let host = match (head.uri.authority(), hosts.next(), hosts.next()) {
         (Some(authority), ..) => authority.as_str().as_bytes(),
         (None, Some(host), None) => host,
@@ -40,10 +36,10 @@ pub fn read_request(
     let mut cookies = head.headers.get_all(header::COOKIE).iter();
     if let Some(first) = cookies.next() {
         fields.add_with(Name::Cookie, |value| {
-            value.extend_from_slice(first.as_bytes());
+            value.extend_from_slice(text(first));
             for cookie in cookies {
                 value.extend_from_slice(b"; ");
-                value.extend_from_slice(cookie.as_bytes());
+                value.extend_from_slice(text(cookie));
             }
         });
     }
@@ -128,7 +124,7 @@ fn read_fields(
     for (name, value) in headers {
         size += name.as_str().len() + value.len() + ": \r\n".len();
         if wanted(name) {
-            fields.push(name.as_str().as_bytes(), value.as_bytes());
+            fields.push(name.as_str().as_bytes(), text(value));
         }
     }
     if size >= room {
@@ -138,14 +134,17 @@ fn read_fields(
     }
 }
 
+/// HTTP/1 has no spaces around a value, so routes must not see any that a backend would not.
+fn text(value: &HeaderValue) -> &[u8] {
+    value.as_bytes().trim_ascii()
+}
+
 pub fn write_request(request: &Request, scheme: Scheme) -> Result<http::Request<()>, Broken> {
     let mut uri = http::uri::Parts::default();
     uri.path_and_query = Some(request.target().try_into().map_err(|_| NOT_FOR_HTTP2)?);
-    uri.authority = request
-        .fields
-        .get(Name::Host)
-        .and_then(|host| Authority::try_from(host).ok());
-    uri.scheme = uri.authority.is_some().then_some(scheme);
+    let host = request.fields.get(Name::Host).unwrap_or_default();
+    uri.authority = Some(Authority::try_from(host).map_err(|_| NOT_FOR_HTTP2)?);
+    uri.scheme = Some(scheme);
     let mut head = http::Request::new(());
     *head.method_mut() = request.method.clone();
     *head.uri_mut() = Uri::from_parts(uri).map_err(|_| NOT_FOR_HTTP2)?;

@@ -187,3 +187,37 @@ async fn the_successor_takes_over_udp_sockets() {
     assert!(proxy.wait_for_exit().await.success());
     exchange().await;
 }
+
+#[tokio::test]
+async fn the_old_process_lets_go_of_kept_admin_connections() {
+    let server = Server::echo("");
+    let proxy = Proxy::start(Config::tcp([server.address()]).top("shutdown.timeout = 'off'")).await;
+    let mut session = proxy.wire().await;
+    session.send("open").await;
+    session.expect("open").await;
+    let mut scraper = Wire::connect(proxy.admin()).await;
+    assert_eq!(scraper.exchange(raw_get("/readyz")).await.status(), 200);
+    upgrade(&proxy.folder).await;
+    let late = scraper.offer(raw_get("/readyz")).await;
+    assert!(late.is_err() || scraper.try_head().await.is_err());
+}
+
+#[tokio::test]
+async fn a_sighup_during_an_upgrade_reaches_the_successor() {
+    let folder = Folder::new();
+    folder.write_config(Config::http(["127.0.0.1:1"]));
+    let installed = folder.path("installed");
+    symlink(binary(), &installed).unwrap();
+    let mut command = Command::new(&installed);
+    command.arg("run").current_dir(folder.path(""));
+    let old = Program::start(command.env("XDG_RUNTIME_DIR", folder.path("")));
+    old.wait_for_log("serving").await;
+    let script = format!(
+        "#!/bin/sh\nkill -HUP $PPID\nexec '{}' \"$@\"\n",
+        binary().display()
+    );
+    folder.write("installed", script);
+    fs::set_permissions(&installed, fs::Permissions::from_mode(0o755)).unwrap();
+    upgrade(&folder).await;
+    old.wait_for_log("reloaded").await;
+}

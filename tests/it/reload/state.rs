@@ -118,3 +118,40 @@ async fn drain_moves_sticky_clients_and_waits_for_running_work() {
     let said = proxy.cli(&["drain", "app", "b"]).await.success();
     assert_has(&said, "no backend of pool app is up");
 }
+
+#[tokio::test]
+async fn a_request_that_waits_through_a_reload_speaks_as_its_new_backend_does() {
+    let limit = "admission = { max_active = 1, queue_timeout = '1m' }";
+    let (proxy, old) = manual_with(Pair::HTTP1, |config| config.pool(limit)).await;
+    let (mut first, mut second) = (proxy.client(Http1).await, proxy.client(Http1).await);
+    let (_occupant, _held) = (first.start_get("/").await, old.next().await);
+    let waiting = second.start_get("/").await;
+    proxy.wait_for_metric("queue_length", 1).await;
+
+    let new = Backend::named(Http2Tls, "new");
+    let pair = Pair {
+        client: Http1,
+        backend: Http2Tls,
+    };
+    (proxy.reload(Config::http([new.address()]).over(pair).pool(limit))).await;
+    assert_eq!(Reply::of(waiting).await.text(), "new");
+}
+
+#[tokio::test]
+async fn a_refused_file_shows_its_secrets_only_to_the_command() {
+    let config = || Config::http(["127.0.0.1:1"]);
+    let proxy = Folder::new().env("KEY", "hun ter").start(config()).await;
+    for faulty in [
+        "health.path = '/?key=${KEY}'",
+        "sticky = { cookie = 's', secret = 'hun ter and sixteen more', ttl = 'soon' }",
+    ] {
+        proxy.folder.write_config(config().pool(faulty));
+        for command in ["reload", "upgrade"] {
+            assert!(proxy.cli(&[command]).await.text().contains("hun ter"));
+        }
+        assert!(!proxy.status().await.to_string().contains("hun ter"));
+    }
+    proxy.reload(config()).await;
+    proxy.wait_for_log("reloaded").await;
+    assert!(!proxy.log().contains("hun ter"));
+}

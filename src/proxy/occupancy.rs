@@ -1,4 +1,4 @@
-//! What the control thread hands to workers: settings to serve by, and places for connections.
+//! Counting open connections across workers, against `max_connections`.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
