@@ -26,9 +26,10 @@ pub fn cells(scenario: &str, row: Option<&str>, real: &Report) -> Result<[String
         .find(|row| row["name"] == name)
         .ok_or(format!("{file} has no row {name:?}"))?;
     let cell = |field, real: f64, unit| -> Result<String> {
-        let simulated = row[field]
-            .as_f64()
-            .ok_or(format!("the simulator gave no {field}"))?;
+        let Some(simulated) = row[field].as_f64() else {
+            // With no reply in time, there is no percentile.
+            return Ok(verdict("–", real == 0.0));
+        };
         Ok(verdict(
             format_args!("{simulated:.0}{unit}"),
             (simulated - real).abs() <= TOLERANCE * real,

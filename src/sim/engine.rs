@@ -24,14 +24,17 @@ use crate::time::Time;
 pub fn run(scenario: &Scenario, variant: &Variant, mut progress: impl FnMut(usize)) -> Row {
     let mut engine = Engine::new(scenario, variant);
     for arrival in Traffic::new(scenario) {
-        while engine.step(arrival.time) {}
+        // Load goes on past the end, or the last requests would meet an idle pool.
+        while !engine.tally.is_complete(&arrival) && engine.step(arrival.time) {}
+        if engine.tally.is_complete(&arrival) {
+            break;
+        }
         engine.now = arrival.time;
         if let Some(step) = engine.tally.arrived(&arrival, engine.flights.len()) {
             progress(step);
         }
         engine.arrive(arrival);
     }
-    while !engine.flights.is_empty() && engine.step(Time::NEVER) {}
     engine.tally.into_row(&variant.name)
 }
 

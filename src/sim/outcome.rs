@@ -1,5 +1,7 @@
 //! What a run adds up to. Its memory does not depend on the run's length.
 
+use std::ops::Range;
+
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
@@ -61,7 +63,7 @@ enum Whereabouts {
 
 pub struct Tally<'a> {
     scenario: &'a Scenario,
-    start: Time,
+    window: Range<Time>,
     step: usize,
     requests: u64,
     found_in_flight: u64,
@@ -79,9 +81,10 @@ pub struct Tally<'a> {
 impl Tally<'_> {
     pub fn new(scenario: &Scenario) -> Tally<'_> {
         let keys = scenario.arrivals.keys.map_or(0, |keys| keys.count);
+        let start = Time::ZERO + scenario.warm_up;
         Tally {
             scenario,
-            start: Time::ZERO + scenario.warm_up,
+            window: start..start + scenario.duration,
             step: 0,
             requests: 0,
             found_in_flight: 0,
@@ -97,11 +100,18 @@ impl Tally<'_> {
         }
     }
 
-    /// `None` during the warm-up.
+    /// `None` for a request that is not counted.
     fn step_of(&self, arrival: &Arrival) -> Option<usize> {
-        let elapsed = arrival.time.as_nanos().checked_sub(self.start.as_nanos())?;
-        let share = elapsed as f64 * 1e-9 / self.scenario.duration.as_secs_f64();
-        Some(((share * STEPS as f64) as usize).min(STEPS - 1))
+        let elapsed = arrival.time.since(self.window.start);
+        let share = elapsed.div_duration_f64(self.scenario.duration);
+        let step = ((share * STEPS as f64) as usize).min(STEPS - 1);
+        self.window.contains(&arrival.time).then_some(step)
+    }
+
+    /// Whether every request that counts has come before `next`, and has ended.
+    pub fn is_complete(&self, next: &Arrival) -> bool {
+        next.time >= self.window.end
+            && self.requests == self.refused + self.failed + self.gave_up + self.nanos.len()
     }
 
     /// Returns the step that the run has reached, if that is news.
@@ -114,7 +124,7 @@ impl Tally<'_> {
     }
 
     pub fn sent(&mut self, arrival: &Arrival, backend: usize) {
-        self.attempts[backend] += u64::from(arrival.time >= self.start);
+        self.attempts[backend] += u64::from(self.window.contains(&arrival.time));
     }
 
     pub fn ended(&mut self, arrival: &Arrival, end: End, now: Time) {

@@ -1,4 +1,4 @@
-//! The requests of a scenario. They depend on its seed alone, so every variant meets the same ones.
+//! The requests of a scenario, without end. They depend on its seed alone, so every variant meets the same ones.
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -75,7 +75,6 @@ impl Iterator for Traffic<'_> {
                 _ => Priority::Normal,
             },
         };
-        (arrival.time < Time::ZERO + self.scenario.warm_up + self.scenario.duration)
-            .then_some(arrival)
+        Some(arrival)
     }
 }

@@ -32,7 +32,7 @@ pub struct Load {
     /// How long to measure
     #[arg(short, long, default_value = "10s", value_parser = parse_delay)]
     pub duration: Duration,
-    /// How long to send before that, uncounted
+    /// How long to send before that, uncounted; the load then also lasts until all counted requests end
     #[arg(long, default_value = "0s", value_parser = parse_delay)]
     pub warm_up: Duration,
     /// The gaps between arrivals; exponential gaps make a Poisson process
@@ -55,6 +55,8 @@ pub struct Load {
 struct Arrival {
     number: u64,
     due: Instant,
+    /// Held by a counted request until it has its outcome.
+    counted: Option<Arc<()>>,
 }
 
 impl Load {
@@ -85,13 +87,18 @@ impl Load {
         let patience = self.patience;
         let send_all = async {
             let mut requests = JoinSet::new();
-            while let Some(Arrival { number, due }) = arrivals.recv().await {
+            while let Some(Arrival {
+                number,
+                due,
+                counted,
+            }) = arrivals.recv().await
+            {
                 while requests.try_join_next().is_some() {}
                 let (client, report) = (client.clone(), report.clone());
                 requests.spawn(async move {
                     let lateness = due.elapsed();
                     let outcome = client.request(number, due + patience).await;
-                    if due >= counted_from {
+                    if counted.is_some() {
                         report.lock().record(lateness, due.elapsed(), outcome);
                     }
                 });
@@ -118,13 +125,30 @@ impl Load {
         schedule: mpsc::Sender<Arrival>,
         go_on: impl Fn() -> bool,
     ) -> Instant {
-        let end = start + self.warm_up + self.duration;
+        let window = start + self.warm_up..start + self.warm_up + self.duration;
         let mean_gap = Duration::from_secs(1) / self.rate.max(1);
-        let (mut number, mut due) = (0, start);
+        let (mut number, mut due, open) = (0, start, Arc::new(()));
+        // Or the last requests would meet an idle server, as the first do without a warm-up.
+        let cools_down = || !self.warm_up.is_zero() && Arc::strong_count(&open) > 1;
         loop {
-            thread::sleep(due.min(end).saturating_duration_since(Instant::now()));
-            if due >= end || !go_on() || schedule.blocking_send(Arrival { number, due }).is_err() {
-                return due.min(end);
+            let until = if cools_down() {
+                due
+            } else {
+                due.min(window.end)
+            };
+            thread::sleep(until.saturating_duration_since(Instant::now()));
+            let counted = window.contains(&due).then(|| open.clone());
+            let wanted = go_on() && (due < window.end || cools_down());
+            if !wanted
+                || schedule
+                    .blocking_send(Arrival {
+                        number,
+                        due,
+                        counted,
+                    })
+                    .is_err()
+            {
+                return due.min(window.end);
             }
             number += 1;
             due += self.gaps.sample(mean_gap);
