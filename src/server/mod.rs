@@ -65,12 +65,14 @@ pub fn run(source: Source) -> Result<(), Error> {
     let outcome = runtime.block_on(async {
         let mut predecessor = Predecessor::find()?;
         let started = Server::start(source, predecessor.as_mut(), &mut logs).await;
-        match predecessor {
-            Some(predecessor) => predecessor.report(started.as_ref().err()),
-            None if started.is_ok() => notify(&[NotifyState::Ready]),
-            None => {}
-        }
-        let mut server = started?;
+        let mut server = match predecessor {
+            Some(predecessor) => {
+                predecessor.report(started.as_ref().err());
+                // Standard error is the service's log, so only the command gets the excerpts.
+                started.map_err(|error| error.to_string())?
+            }
+            None => started.inspect(|_| notify(&[NotifyState::Ready]))?,
+        };
         let ending = server.serve().await;
         server.shut_down(ending).await
     });
