@@ -22,8 +22,9 @@ macro_rules! names {
                 }
             }
 
+            #[inline(always)]
             pub fn recognise(name: &[u8]) -> Option<Name> {
-                $(if name.eq_ignore_ascii_case($text.as_bytes()) {
+                $(if spells(name, $text.as_bytes()) {
                     return Some(Name::$variant);
                 })*
                 None
@@ -54,6 +55,14 @@ names! {
     XForwardedProto = "X-Forwarded-Proto",
     XRealIp = "X-Real-IP",
     XRequestId = "X-Request-Id",
+}
+
+/// Most names differ in length or first letter, and most of the rest are in the usual case.
+#[inline(always)]
+fn spells(name: &[u8], text: &[u8]) -> bool {
+    name.len() == text.len()
+        && name[0] | 0x20 == text[0] | 0x20
+        && (name == text || name.eq_ignore_ascii_case(text))
 }
 
 impl Name {
@@ -129,11 +138,14 @@ impl Fields {
             let offset = |part: &[u8]| part.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
             let (start, colon) = (offset(name), offset(name).wrapping_add(name.len()));
             let end = colon.wrapping_add(value.len() + 4);
-            match text.get(colon..end) {
-                Some([b':', b' ', .., b'\r', b'\n']) if offset(value) == colon + 2 => {
-                    fields.push_line(start, colon, end, Name::recognise(name));
-                }
-                _ => fields.push(name, value),
+            let pair = |at: usize| text.get(at..)?.first_chunk();
+            if offset(value) == colon + 2
+                && pair(colon) == Some(b": ")
+                && pair(end - 2) == Some(b"\r\n")
+            {
+                fields.push_line(start, colon, end, Name::recognise(name));
+            } else {
+                fields.push(name, value);
             }
         }
         fields
@@ -147,10 +159,12 @@ impl Fields {
         Span { start, end }
     }
 
+    #[inline]
     pub fn text(&self, span: Span) -> &[u8] {
         span.of(&self.storage.arena)
     }
 
+    #[inline(never)]
     pub fn push(&mut self, name: &[u8], value: &[u8]) {
         self.write_line(name, Name::recognise(name), |arena| {
             arena.extend_from_slice(value)
@@ -241,6 +255,11 @@ impl Fields {
         self.iter()
             .filter(move |(other, _)| other.eq_ignore_ascii_case(name))
             .map(|(_, value)| value)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &[u8]> {
+        let entries = self.storage.entries.iter();
+        entries.map(|entry| self.text(entry.name()))
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], &[u8])> {

@@ -118,6 +118,7 @@ impl Buffer {
     }
 
     /// Gives up spare room before a wait, so that a trickling peer costs only what it has sent.
+    #[inline]
     pub fn park(&mut self) {
         match self.len() {
             0 => self.clear(),

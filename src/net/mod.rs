@@ -13,6 +13,7 @@ mod records;
 mod socket;
 mod stream;
 pub mod tls;
+mod watch;
 
 pub use alarm::Alarm;
 pub use buffer::Buffer;

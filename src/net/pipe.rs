@@ -2,10 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 
-use super::Socket;
+use super::{Socket, Stream};
 
 const CAPACITY: usize = 1024 * 1024;
 /// Slow readers hold their pipes. Past this many in a thread, bytes are copied instead.
@@ -50,21 +50,25 @@ impl Pipe {
     pub fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
-        from: &Socket,
+        from: &mut Socket,
         limit: u64,
     ) -> Poll<io::Result<usize>> {
         if let Some(ends) = &self.ends {
             let limit = limit.min(CAPACITY as u64) as usize;
-            let receive = |socket: &_| system::splice(socket, &ends.write, limit);
             // A pipe can run out of slots before bytes, so a short count says nothing of the socket.
-            self.len = ready!(from.poll_receive(cx, receive, |_| false))?;
+            let receive =
+                |socket: BorrowedFd| Ok((system::splice(&socket, &ends.write, limit)?, false));
+            self.len = ready!(from.poll_receive(cx, receive))?;
         }
         Poll::Ready(Ok(self.len))
     }
 
-    pub fn poll_drain(&mut self, cx: &mut Context<'_>, to: &Socket) -> Poll<io::Result<()>> {
+    /// Sends what `to` has queued, and then what the pipe holds.
+    pub fn poll_drain(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<io::Result<()>> {
+        ready!(to.poll_send(cx, true))?;
         while let (Some(ends), len @ 1..) = (&self.ends, self.len) {
-            self.len -= ready!(to.poll_send(cx, |socket| system::splice(&ends.read, socket, len)))?;
+            let send = |socket: BorrowedFd| system::splice(&ends.read, &socket, len);
+            self.len -= ready!(to.socket.poll_send(cx, send))?;
         }
         Poll::Ready(Ok(()))
     }

@@ -1,6 +1,6 @@
 //! Moves one direction of a body, a tunnel or a TCP session from a source to a sink.
 //!
-//! Invariants: nothing is read while the sink is behind, which is the backpressure; and the sink is
+//! Invariants: at most one piece is read while the sink is behind, which is the backpressure; and the sink is
 //! flushed before any wait for the source, so no byte waits for a later one.
 
 use std::io;
@@ -14,6 +14,8 @@ use crate::message::Fields;
 const BACKLOG: usize = 32 * 1024;
 /// From this size on, a piece is cheaper to splice than to copy.
 const BULK: usize = 32 * 1024;
+/// Splicing goes on until a piece is smaller than this, as a large body has its lulls.
+const TRICKLE: usize = 4 * 1024;
 
 /// What went wrong at one end. The caller knows whose end it is, and makes a `Failure` of it.
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +49,7 @@ pub trait Source {
     fn consume(&mut self, count: usize);
 
     /// The socket, and how many of its next bytes are data that may be taken unseen.
-    fn raw(&self) -> Option<(&Socket, u64)> {
+    fn raw(&mut self) -> Option<(&mut Socket, u64)> {
         None
     }
 }
@@ -64,8 +66,8 @@ pub trait Sink {
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>>;
 
-    /// The socket, if data goes to it unchanged.
-    fn raw(&self) -> Option<&Socket> {
+    /// The stream, if data goes to its socket unchanged.
+    fn raw(&mut self) -> Option<&mut Stream> {
         None
     }
 }
@@ -99,20 +101,43 @@ impl Pump {
         source: &mut impl Source,
         sink: &mut impl Sink,
     ) -> Poll<Result<(), Broken>> {
+        let before = self.moved;
+        let polled = self.relay(cx, source, sink);
+        let held_up = self.bulk && polled.is_pending() && self.at == End::Sink;
+        if held_up
+            && self.moved > before
+            && let Some((socket, 1..)) = source.raw()
+            && socket.watch.lift()
+        {
+            cx.waker().wake_by_ref();
+        }
+        polled
+    }
+
+    fn relay(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut impl Source,
+        sink: &mut impl Sink,
+    ) -> Poll<Result<(), Broken>> {
         loop {
             if self.ended {
                 return self.poll_flush(cx, sink);
             }
-            if self.pipe.is_some() || sink.backlog() >= BACKLOG {
+            if self.pipe.is_some() {
                 ready!(self.poll_flush(cx, sink))?;
             }
             if self.bulk && ready!(self.poll_splice(cx, source, sink))? {
                 continue;
             }
+            if sink.backlog() >= BACKLOG {
+                ready!(self.poll_flush(cx, sink))?;
+            }
             match source.poll_piece(cx) {
                 Poll::Ready(Ok(Piece::Data(data))) => {
                     let count = data.len();
                     sink.write(data);
+                    self.bulk = count >= BULK;
                     self.took(count, source);
                 }
                 Poll::Ready(Ok(Piece::End(trailers))) => {
@@ -123,20 +148,25 @@ impl Pump {
                     self.at = End::Source;
                     return Poll::Ready(Err(broken));
                 }
-                Poll::Pending => {
-                    ready!(self.poll_flush(cx, sink))?;
-                    self.at = End::Source;
-                    return Poll::Pending;
-                }
+                Poll::Pending => return self.await_source(cx, sink),
             }
         }
+    }
+
+    fn await_source<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: &mut impl Sink,
+    ) -> Poll<Result<T, Broken>> {
+        ready!(self.poll_flush(cx, sink))?;
+        self.at = End::Source;
+        Poll::Pending
     }
 
     fn took(&mut self, count: usize, source: &mut impl Source) {
         source.consume(count);
         self.moved += count as u64;
         self.stirred = true;
-        self.bulk = count >= BULK;
     }
 
     /// Takes the next piece into a pipe. False if it has to be copied instead.
@@ -148,18 +178,18 @@ impl Pump {
     ) -> Poll<Result<bool, Broken>> {
         let raw = source
             .raw()
-            .filter(|&(_, limit)| limit >= BULK as u64 && sink.raw().is_some());
-        let Some((socket, limit)) = raw else {
-            return Poll::Ready(Ok(false));
-        };
-        ready!(self.poll_flush(cx, sink))?;
-        let Some(mut pipe) = Pipe::take() else {
+            .filter(|&(_, limit)| limit > 0 && sink.raw().is_some());
+        let Some(((socket, limit), mut pipe)) = raw.and_then(|raw| Some((raw, Pipe::take()?)))
+        else {
             return Poll::Ready(Ok(false));
         };
         self.at = End::Source;
-        let count = ready!(pipe.poll_fill(cx, socket, limit))?;
+        let Poll::Ready(count) = pipe.poll_fill(cx, socket, limit)? else {
+            return self.await_source(cx, sink);
+        };
         if count > 0 {
             self.pipe = Some(pipe);
+            self.bulk = count >= TRICKLE;
             self.took(count, source);
         }
         Poll::Ready(Ok(count > 0))
@@ -171,10 +201,12 @@ impl Pump {
         sink: &mut impl Sink,
     ) -> Poll<Result<(), Broken>> {
         self.at = End::Sink;
-        if let (Some(pipe), Some(socket)) = (&mut self.pipe, sink.raw()) {
-            let before = pipe.len();
-            let drained = pipe.poll_drain(cx, socket);
-            self.stirred |= pipe.len() < before;
+        if let Some(pipe) = &mut self.pipe
+            && let Some(stream) = sink.raw()
+        {
+            let before = pipe.len() + stream.backlog();
+            let drained = pipe.poll_drain(cx, stream);
+            self.stirred |= pipe.len() + stream.backlog() < before;
             ready!(drained)?;
             self.pipe = None;
         }
@@ -198,9 +230,8 @@ impl Source for Stream {
         self.input.consume(count);
     }
 
-    fn raw(&self) -> Option<(&Socket, u64)> {
-        let socket = self.plain_socket().filter(|_| self.input.is_empty())?;
-        Some((socket, u64::MAX))
+    fn raw(&mut self) -> Option<(&mut Socket, u64)> {
+        (self.tls().is_none() && self.input.is_empty()).then_some((&mut self.socket, u64::MAX))
     }
 }
 
@@ -225,7 +256,7 @@ impl Sink for Stream {
         }
     }
 
-    fn raw(&self) -> Option<&Socket> {
-        self.plain_socket()
+    fn raw(&mut self) -> Option<&mut Stream> {
+        self.tls().is_none().then_some(self)
     }
 }

@@ -1,21 +1,27 @@
 //! A non-blocking stream socket, TCP or Unix, that makes no system call it can do without.
 
-use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 // It calls the kernel directly, without the C library's work for thread cancellation.
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::{SockAddr, SockRef, Type};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use super::listen;
+use super::buffer::BLOCK;
+use super::watch::Watch;
+use super::{Buffer, listen};
 use crate::telemetry::Meter;
+
+/// A read asks for at least this much room.
+const SMALLEST_READ: usize = 16 * 1024;
+/// A read takes at most this much, so that it fits one block even once framed and encrypted.
+pub(super) const LARGEST_READ: usize = BLOCK - 4 * 1024;
 
 /// Holds a write back so that what follows at once, a close or more data, shares its packet.
 #[cfg(target_os = "linux")]
@@ -24,11 +30,10 @@ const MORE: SendFlags = SendFlags::MORE;
 const MORE: SendFlags = SendFlags::empty();
 
 pub struct Socket {
-    /// Only a source of readiness, which is the same for a Unix socket.
-    fd: TcpStream,
+    pub(super) watch: Watch,
     meter: Option<Meter>,
     /// A write has taken the kernel's one report of a break. Reads would now show a clean end.
-    broken: Cell<bool>,
+    broken: bool,
 }
 
 impl Socket {
@@ -38,8 +43,11 @@ impl Socket {
     }
 
     fn new(fd: TcpStream, meter: Option<Meter>) -> Socket {
-        let broken = Cell::new(false);
-        Socket { fd, meter, broken }
+        Socket {
+            watch: Watch::On(fd),
+            meter,
+            broken: false,
+        }
     }
 
     pub async fn connect(address: &SockAddr, keepalive: Option<Duration>) -> io::Result<Socket> {
@@ -65,50 +73,51 @@ impl Socket {
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        self.fd.local_addr().ok()
-    }
-
-    /// Whether a read might give something. Makes no system call.
-    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        self.fd.poll_read_ready(cx).map(drop)
-    }
-
-    /// Whether the peer's close has arrived, behind bytes that are still unread.
-    pub fn has_closed(&self) -> bool {
-        let ready = self.fd.ready(Interest::READABLE).now_or_never();
-        matches!(ready, Some(Ok(ready)) if ready.is_read_closed())
+        self.with_raw(|raw| raw.local_addr()).ok()?.as_socket()
     }
 
     /// Whether the peer has neither sent nor closed. Makes no system call in the usual case.
     pub fn is_quiet(&self) -> bool {
-        let peek = || self.raw().peek(&mut [MaybeUninit::uninit()]);
-        let peeked = self.fd.try_io(Interest::READABLE, peek);
+        let peek = || self.with_raw(|raw| raw.peek(&mut [MaybeUninit::uninit()]));
+        let peeked = self.watch.try_read(peek);
         peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
-    pub fn poll_read(&self, cx: &mut Context<'_>, into: &mut [u8]) -> Poll<io::Result<usize>> {
-        // A short read has emptied the socket, which saves the read that would say so.
-        let room = into.len();
-        let read = |socket: &_| Ok(recv(socket, &mut *into, RecvFlags::empty())?.0);
-        self.poll_receive(cx, read, |count| count < room)
+    /// Adds to `buffer`, which takes no memory until there is something to put in it.
+    pub fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut Buffer,
+    ) -> Poll<io::Result<usize>> {
+        let read = self.poll_receive(cx, |socket| {
+            let room = buffer.room(SMALLEST_READ);
+            let limit = room.len().min(LARGEST_READ);
+            let (count, _) = recv(socket, &mut room[..limit], RecvFlags::empty())?;
+            buffer.commit(count);
+            // A short read has emptied the socket, which saves the read that would say so.
+            Ok((count, count < limit))
+        });
+        if !matches!(read, Poll::Ready(Ok(1..))) {
+            buffer.park();
+        }
+        read
     }
 
-    /// Runs `receive` when there is something to take. `emptied` tells from its count if that was all.
+    /// Runs `receive` when there is something to take. It gives a count, and whether that was all.
     pub(super) fn poll_receive(
-        &self,
+        &mut self,
         cx: &mut Context<'_>,
-        mut receive: impl FnMut(&TcpStream) -> io::Result<usize>,
-        emptied: impl Fn(usize) -> bool,
+        mut receive: impl FnMut(BorrowedFd) -> io::Result<(usize, bool)>,
     ) -> Poll<io::Result<usize>> {
         loop {
-            ready!(self.fd.poll_read_ready(cx))?;
-            match receive(&self.fd) {
-                Ok(0) if self.broken.get() => {
+            ready!(self.watch.poll_ready(cx, Interest::READABLE))?;
+            match receive(self.watch.fd()?) {
+                Ok((0, _)) if self.broken => {
                     return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
                 }
-                Ok(count) => {
-                    if count > 0 && emptied(count) {
-                        self.await_next(Interest::READABLE);
+                Ok((count, emptied)) => {
+                    if count > 0 && emptied {
+                        self.watch.await_next(Interest::READABLE)?;
                     }
                     if let Some(meter) = &self.meter {
                         meter.received(count as u64);
@@ -116,40 +125,39 @@ impl Socket {
                     return Poll::Ready(Ok(count));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.await_next(Interest::READABLE)
+                    self.watch.await_next(Interest::READABLE)?;
                 }
                 Err(error) => return Poll::Ready(Err(error)),
             }
         }
     }
 
-    /// With `last`, the caller must shut the socket down or close it next.
+    /// With `more`, the caller must next write again, shut the socket down or close it.
     pub fn poll_write(
-        &self,
+        &mut self,
         cx: &mut Context<'_>,
         bytes: &[u8],
-        last: bool,
+        more: bool,
     ) -> Poll<io::Result<usize>> {
-        let flags = if last { MORE } else { SendFlags::empty() };
+        let flags = if more { MORE } else { SendFlags::empty() };
         self.poll_send(cx, |socket| Ok(send(socket, bytes, flags)?))
     }
 
     /// Runs `write` at once, since there is nearly always room, and again whenever there is more.
     pub(super) fn poll_send(
-        &self,
+        &mut self,
         cx: &mut Context<'_>,
-        mut write: impl FnMut(&TcpStream) -> io::Result<usize>,
+        mut write: impl FnMut(BorrowedFd) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
         loop {
-            match write(&self.fd) {
+            match write(self.watch.fd()?) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.await_next(Interest::WRITABLE);
-                    ready!(self.fd.poll_write_ready(cx))?;
+                    self.watch.await_next(Interest::WRITABLE)?;
+                    ready!(self.watch.poll_ready(cx, Interest::WRITABLE))?;
                 }
                 Err(error) => {
                     // A reset that follows the peer's own clean end is a broken pipe.
-                    self.broken
-                        .update(|was| was || error.kind() != ErrorKind::BrokenPipe);
+                    self.broken |= error.kind() != ErrorKind::BrokenPipe;
                     return Poll::Ready(Err(error));
                 }
                 Ok(count) => {
@@ -162,25 +170,18 @@ impl Socket {
         }
     }
 
-    /// Forgets that the socket was ready. Events are gathered on this thread, so none is lost.
-    fn await_next(&self, interest: Interest) {
-        let _ = self
-            .fd
-            .try_io(interest, || Err::<(), _>(ErrorKind::WouldBlock.into()));
-    }
-
-    fn raw(&self) -> SockRef<'_> {
-        SockRef::from(&self.fd)
+    fn with_raw<T>(&self, call: impl FnOnce(SockRef) -> io::Result<T>) -> io::Result<T> {
+        call(SockRef::from(&self.watch.fd()?))
     }
 
     pub fn shut_down(&self) -> io::Result<()> {
-        self.raw().shutdown(Shutdown::Write)
+        self.with_raw(|raw| raw.shutdown(Shutdown::Write))
     }
 
     /// Makes the coming close a reset, which the peer can't take for a clean end.
     pub fn reset_on_close(&self) {
         // This fails only if the connection is already dead.
-        let _ = self.raw().set_linger(Some(Duration::ZERO));
+        let _ = self.with_raw(|raw| raw.set_linger(Some(Duration::ZERO)));
     }
 }
 

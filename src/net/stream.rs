@@ -12,15 +12,12 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::buffer::BLOCK;
 use super::records::{Records, Session, Then};
+use super::socket::LARGEST_READ;
+use super::watch::Watch;
 use super::{Buffer, Socket};
 
-/// A read asks for at least this much room.
-const SMALLEST_READ: usize = 16 * 1024;
-/// A read takes at most this much, so that it fits one block even once framed and encrypted.
-pub(super) const LARGEST_READ: usize = BLOCK - 4 * 1024;
-
 pub struct Stream {
-    socket: Socket,
+    pub(super) socket: Socket,
     tls: Option<Box<Records>>,
     pub input: Buffer,
     pub output: Buffer,
@@ -58,11 +55,6 @@ impl Stream {
         self.socket.local_address()
     }
 
-    /// The socket, if its bytes are the stream's own.
-    pub fn plain_socket(&self) -> Option<&Socket> {
-        self.tls.is_none().then_some(&self.socket)
-    }
-
     pub fn tls(&self) -> Option<&CommonState> {
         self.tls.as_deref().map(Records::state)
     }
@@ -88,7 +80,7 @@ impl Stream {
     /// Adds to `input`, and gives the count: 0 at the end of the stream.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         if self.tls.is_none() {
-            return poll_read(&self.socket, cx, &mut self.input);
+            return self.socket.poll_read(cx, &mut self.input);
         }
         let before = self.input.len();
         self.input.park();
@@ -96,26 +88,22 @@ impl Stream {
         Poll::Ready(Ok(self.input.len() - before))
     }
 
-    /// Whether [`poll_fill`](Self::poll_fill) might give something. Makes no system call.
-    pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<()> {
-        match &self.tls {
-            Some(tls) if tls.peer_closed => Poll::Ready(()),
-            _ => self.socket.poll_readable(cx),
-        }
-    }
-
     /// Reads what a waiting peer sends, up to a limit, so as to learn if it closes. Ready if it has.
     pub fn poll_read_ahead(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.input.len() < BLOCK {
-            ready!(self.poll_readable(cx));
             if ready!(self.poll_fill(cx))? == 0 {
                 return Poll::Ready(Ok(()));
             }
         }
-        match self.socket.has_closed() {
+        match self.socket.watch.has_seen_close() {
             true => Poll::Ready(Ok(())),
             false => Poll::Pending,
         }
+    }
+
+    /// Whether the peer sends faster than its bytes can be passed on.
+    pub fn is_held_up(&self) -> bool {
+        matches!(self.socket.watch, Watch::Off(_))
     }
 
     /// Whether the peer has neither sent nor closed.
@@ -129,10 +117,10 @@ impl Stream {
         let Some(tls) = self.tls.as_deref_mut().filter(|tls| !tls.peer_closed) else {
             return Poll::Ready(Ok(0));
         };
-        let Poll::Ready(count) = poll_read(&self.socket, cx, &mut tls.incoming)? else {
+        let Poll::Ready(count) = self.socket.poll_read(cx, &mut tls.incoming)? else {
             // The peer may be waiting for a handshake message before it says more.
             // If that fails, what it has already said is still to be read.
-            let _ = self.poll_send(cx);
+            let _ = self.poll_send(cx, false);
             return Poll::Pending;
         };
         // Many peers omit `close_notify`, so only an end within a record counts as a break.
@@ -149,7 +137,7 @@ impl Stream {
         let result = tls.advance(&mut self.input, Then::Nothing);
         if result.is_err() {
             // The alert is a courtesy, sent only if it goes at once.
-            let _ = self.poll_send(&mut Context::from_waker(Waker::noop()));
+            let _ = self.poll_send(&mut Context::from_waker(Waker::noop()), false);
         }
         result
     }
@@ -181,17 +169,17 @@ impl Stream {
                 tls.advance(&mut self.input, Then::CloseNotify)?;
             }
         }
-        self.poll_send(cx)
+        self.poll_send(cx, self.is_ending())
     }
 
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let last = self.is_ending();
+    /// With `more`, the last bytes wait to share a packet with what the caller sends next.
+    pub(super) fn poll_send(&mut self, cx: &mut Context<'_>, more: bool) -> Poll<io::Result<()>> {
         let queue = self
             .tls
             .as_mut()
             .map_or(&mut self.output, |tls| &mut tls.outgoing);
         while !queue.is_empty() {
-            let count = ready!(self.socket.poll_write(cx, queue.bytes(), last))?;
+            let count = ready!(self.socket.poll_write(cx, queue.bytes(), more))?;
             queue.consume(count);
             self.wrote = true;
         }
@@ -219,21 +207,6 @@ impl Drop for Stream {
             let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));
         }
     }
-}
-
-fn poll_read(
-    socket: &Socket,
-    cx: &mut Context<'_>,
-    buffer: &mut Buffer,
-) -> Poll<io::Result<usize>> {
-    let room = buffer.room(SMALLEST_READ);
-    let limit = room.len().min(LARGEST_READ);
-    let result = socket.poll_read(cx, &mut room[..limit]);
-    match result {
-        Poll::Ready(Ok(count @ 1..)) => buffer.commit(count),
-        _ => buffer.park(),
-    }
-    result
 }
 
 impl AsyncRead for Stream {

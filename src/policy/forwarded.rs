@@ -83,7 +83,7 @@ fn parse_hop(text: &[u8]) -> Option<IpAddr> {
 /// Drops the claims that this peer may not make, and adds the proxy's own.
 pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
     // Looking costs less than `retain`, and most requests have nothing to drop.
-    if fields.iter().any(|(name, _)| is_claim(name)) {
+    if fields.names().any(is_claim) {
         fields.retain(|name| !is_claim(name) || (via_proxy && may_be_relayed(name)));
     }
 
@@ -116,17 +116,16 @@ pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn is_claim(name: &[u8]) -> bool {
-    match name {
-        [b'x' | b'X', ..] => {
-            (name.get(..12)).is_some_and(|start| spells(start, "X-Forwarded-"))
-                || spells(name, Name::XRealIp.text())
-                || spells(name, CLIENT_SUBJECT)
-        }
-        [b'f' | b'F', ..] => spells(name, Name::Forwarded.text()),
-        _ => false,
-    }
+    matches!(name, [b'x' | b'X' | b'f' | b'F', ..]) && spells_claim(name)
+}
+
+fn spells_claim(name: &[u8]) -> bool {
+    (name.get(..12)).is_some_and(|start| spells(start, "X-Forwarded-"))
+        || spells(name, Name::XRealIp.text())
+        || spells(name, Name::Forwarded.text())
+        || spells(name, CLIENT_SUBJECT)
 }
 
 /// Takes one from `Max-Forwards`, or tells that none is left (RFC 9110 section 7.6.2).

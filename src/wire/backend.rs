@@ -78,8 +78,8 @@ impl Source for Backend {
         either!(self, end => end.consume(count))
     }
 
-    fn raw(&self) -> Option<(&Socket, u64)> {
-        either!(self, end => Source::raw(&**end))
+    fn raw(&mut self) -> Option<(&mut Socket, u64)> {
+        either!(self, end => Source::raw(&mut **end))
     }
 }
 
@@ -100,7 +100,7 @@ impl Sink for Backend {
         either!(self, end => end.poll_flush(cx))
     }
 
-    fn raw(&self) -> Option<&Socket> {
-        either!(self, end => Sink::raw(&**end))
+    fn raw(&mut self) -> Option<&mut Stream> {
+        either!(self, end => Sink::raw(&mut **end))
     }
 }

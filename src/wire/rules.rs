@@ -38,21 +38,20 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
 }
 
 /// The stated length. Repeats of one value are made one field, and anything else is refused.
+#[inline]
 pub fn content_length(fields: &mut Fields) -> Result<Option<u64>, Broken> {
     let (mut length, mut count) = (None, 0);
-    for text in fields
-        .all(Name::ContentLength)
-        .flat_map(|value| value.split(|&byte| byte == b','))
-    {
-        let digits = Some(text.trim_ascii()).filter(|text| text.iter().all(u8::is_ascii_digit));
-        let number = digits.and_then(|digits| str::from_utf8(digits).ok()?.parse::<u64>().ok());
-        let number = number.ok_or(Broken::Malformed("Content-Length is not a number"))?;
-        if length.replace(number).is_some_and(|other| other != number) {
-            return Err(Broken::Malformed(
-                "there are two different values of Content-Length",
-            ));
+    for value in fields.all(Name::ContentLength) {
+        for text in value.split(|&byte| byte == b',') {
+            let number = number(text.trim_ascii(), 10);
+            let number = number.ok_or(Broken::Malformed("Content-Length is not a number"))?;
+            if length.replace(number).is_some_and(|other| other != number) {
+                return Err(Broken::Malformed(
+                    "there are two different values of Content-Length",
+                ));
+            }
+            count += 1;
         }
-        count += 1;
     }
     if let (Some(length), 2..) = (length, count) {
         fields.remove(Name::ContentLength);
@@ -62,6 +61,16 @@ pub fn content_length(fields: &mut Fields) -> Result<Option<u64>, Broken> {
         );
     }
     Ok(length)
+}
+
+/// Digits alone: `parse` would take a sign.
+#[inline]
+pub fn number(text: &[u8], radix: u32) -> Option<u64> {
+    text.first()?;
+    text.iter().try_fold(0u64, |number, byte| {
+        let digit = char::from(*byte).to_digit(radix)?;
+        number.checked_mul(radix.into())?.checked_add(digit.into())
+    })
 }
 
 /// Gives a response the body that its fields state, unless it is of a kind that has none.

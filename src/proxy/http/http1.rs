@@ -79,14 +79,10 @@ impl Session {
             if !stream.input.is_empty() {
                 return Poll::Ready(true);
             }
-            match stream
-                .poll_readable(cx)
-                .is_ready()
-                .then(|| stream.poll_fill(cx))
-            {
-                Some(Poll::Ready(Ok(1..))) => {}
-                Some(Poll::Ready(_)) => return Poll::Ready(false),
-                Some(Poll::Pending) | None => break,
+            match stream.poll_fill(cx) {
+                Poll::Ready(Ok(1..)) => {}
+                Poll::Ready(_) => return Poll::Ready(false),
+                Poll::Pending => break,
             }
         }
         let (site, since) = (&self.visitor.site, self.visitor.active_at.get());

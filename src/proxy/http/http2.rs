@@ -8,18 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
-use http::Method;
-use http::header::CONTENT_TYPE;
 
-use super::exchange::exchange;
-use super::{discard, reply};
-use crate::message::{self, Body};
+use super::{discard, streams};
 use crate::net::{Alarm, Broken, Stream, clock};
-use crate::policy::Reply;
 use crate::proxy::account::Account;
 use crate::proxy::blame;
 use crate::proxy::visitor::Visitor;
-use crate::wire::http2::{self, ClientConnection, ClientStream, MOST_CLIENT_STREAMS};
+use crate::wire::http2::{self, ClientConnection, MOST_CLIENT_STREAMS};
 
 /// How long a client with no streams has to acknowledge a `GOAWAY`.
 const GOODBYE: Duration = Duration::from_secs(2);
@@ -79,7 +74,7 @@ impl Session<'_> {
                 let Some((request, responder)) = stream.transpose()? else {
                     return Poll::Ready(Ok(()));
                 };
-                self.spawn(request, responder);
+                self.accept(request, responder);
             }
             let timeouts = self.visitor.site.view().plan.settings.timeouts;
             let exchanges = Rc::strong_count(self.visitor) > 1;
@@ -110,39 +105,12 @@ impl Session<'_> {
         }
     }
 
-    fn spawn(&mut self, request: http::Request<RecvStream>, mut responder: SendResponse<Bytes>) {
+    fn accept(&mut self, request: http::Request<RecvStream>, mut responder: SendResponse<Bytes>) {
         self.fresh = false;
         // A stream that its client resets stops counting at once, but its task has yet to end.
         if Rc::strong_count(self.visitor) > 2 * MOST_CLIENT_STREAMS as usize {
             return responder.send_reset(h2::Reason::REFUSED_STREAM);
         }
-        let (visitor, view) = (self.visitor.clone(), self.visitor.site.view());
-        let seat = visitor.site.enrol();
-        let is_head = request.method() == Method::HEAD;
-        let content_type = request.headers().get(CONTENT_TYPE);
-        let is_grpc = content_type.is_some_and(|value| message::is_grpc(value.as_bytes()));
-        let (mut client, request) =
-            ClientStream::new(request, responder, view.plan.settings.max_header_size);
-        let mut request = request.map_err(blame::client);
-        // Boxed first, as spawning would copy the whole future several times.
-        tokio::task::spawn_local(Box::pin(async move {
-            seat.take().await;
-            let mut alarm = Alarm::default();
-            match &mut request {
-                Ok(request) => exchange(&visitor, &view, &mut client, &mut alarm, request).await,
-                Err(failure) => {
-                    let mut reply = Reply::failure(failure, is_grpc);
-                    if is_head {
-                        reply.response.body = Body::None;
-                    }
-                    let client = Some(&mut client);
-                    Box::pin(reply::refuse(&visitor, client, &mut alarm, failure, reply)).await
-                }
-            }
-            // A gRPC client goes on sending until it is reset, and expects that.
-            if client.is_still_sending() && !is_grpc {
-                Box::pin(discard::linger(&mut client, &mut alarm)).await;
-            }
-        }));
+        streams::serve(self.visitor.clone(), request, responder);
     }
 }

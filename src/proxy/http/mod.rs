@@ -6,6 +6,7 @@ mod exchange;
 mod http1;
 mod http2;
 mod reply;
+mod streams;
 mod transfer;
 mod upload;
 

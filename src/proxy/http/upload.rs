@@ -112,7 +112,7 @@ impl<S: Source> Source for Reader<'_, '_, S> {
         }
     }
 
-    fn raw(&self) -> Option<(&Socket, u64)> {
+    fn raw(&mut self) -> Option<(&mut Socket, u64)> {
         let (socket, ahead) = self.client.raw().filter(|_| self.upload.held.is_none())?;
         Some((socket, ahead.min(self.upload.max_body - self.upload.taken)))
     }

@@ -5,6 +5,7 @@
 use super::head::{head_end, parse_trailers, write_fields};
 use crate::message::Fields;
 use crate::net::{Broken, Buffer};
+use crate::wire::rules;
 
 /// The longest chunk-size line, extensions included.
 const LONGEST_CHUNK_LINE: usize = 4096;
@@ -146,10 +147,7 @@ fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, Broken> {
     if !extension.iter().all(is_text) || !matches!(extension.trim_ascii_start(), [] | [b';', ..]) {
         return Err(BAD);
     }
-    let size = str::from_utf8(digits)
-        .ok()
-        .and_then(|digits| u64::from_str_radix(digits, 16).ok());
-    Ok(Some((feed + 1, size.ok_or(BAD)?)))
+    Ok(Some((feed + 1, rules::number(digits, 16).ok_or(BAD)?)))
 }
 
 pub fn write_chunk(out: &mut Buffer, data: &[u8]) {
@@ -157,12 +155,16 @@ pub fn write_chunk(out: &mut Buffer, data: &[u8]) {
     if data.is_empty() {
         return;
     }
-    for place in (0..=data.len().ilog2() / 4).rev() {
-        out.extend(&[b"0123456789abcdef"[data.len() >> (4 * place) & 0xf]]);
+    let digits = data.len().ilog2() as usize / 4 + 1;
+    let whole = digits + data.len() + 4;
+    let (size, rest) = out.room(whole)[..whole].split_at_mut(digits);
+    for (place, digit) in size.iter_mut().rev().enumerate() {
+        *digit = b"0123456789abcdef"[data.len() >> (4 * place) & 0xf];
     }
-    out.extend(b"\r\n");
-    out.extend(data);
-    out.extend(b"\r\n");
+    rest[..2].copy_from_slice(b"\r\n");
+    rest[2..][..data.len()].copy_from_slice(data);
+    rest[2 + data.len()..].copy_from_slice(b"\r\n");
+    out.commit(whole);
 }
 
 pub fn write_last_chunk(out: &mut Buffer, trailers: Option<&Fields>) {

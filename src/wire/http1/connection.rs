@@ -142,8 +142,8 @@ impl Source for Connection {
         self.stream.input.consume(count);
     }
 
-    fn raw(&self) -> Option<(&Socket, u64)> {
-        let (socket, _) = Source::raw(&self.stream)?;
+    fn raw(&mut self) -> Option<(&mut Socket, u64)> {
+        let (socket, _) = Source::raw(&mut self.stream)?;
         Some((socket, self.incoming.data_ahead()))
     }
 }
@@ -176,10 +176,8 @@ impl Sink for Connection {
         Poll::Ready(Ok(()))
     }
 
-    fn raw(&self) -> Option<&Socket> {
-        self.stream
-            .plain_socket()
-            .filter(|_| self.outgoing != Framing::Chunked)
+    fn raw(&mut self) -> Option<&mut Stream> {
+        Sink::raw(&mut self.stream).filter(|_| self.outgoing != Framing::Chunked)
     }
 }
 
@@ -203,6 +201,10 @@ impl Client for Connection {
     }
 
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        // Its close would be behind the rest of the body, and what is read ahead can't be spliced.
+        if self.stream.is_held_up() && !self.incoming.is_done() {
+            return Poll::Pending;
+        }
         self.stream.poll_read_ahead(cx).map(drop)
     }
 

@@ -1,0 +1,107 @@
+//! The tasks that serve HTTP/2 streams. Each takes one stream after another, from any connection,
+//! so a stream pays for no new task and no new timer.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+
+use bytes::Bytes;
+use h2::RecvStream;
+use h2::server::SendResponse;
+use http::Method;
+use http::header::CONTENT_TYPE;
+
+use super::exchange::exchange;
+use super::{discard, reply};
+use crate::message::{self, Body};
+use crate::net::Alarm;
+use crate::policy::Reply;
+use crate::proxy::blame;
+use crate::proxy::roster::Seat;
+use crate::proxy::visitor::Visitor;
+use crate::wire::http2::ClientStream;
+
+const MOST_IDLE: usize = 1024;
+
+thread_local! {
+    static IDLE: RefCell<Vec<(Inbox, Waker)>> = const { RefCell::new(Vec::new()) };
+}
+
+type Inbox = Rc<Cell<Option<Job>>>;
+
+struct Job {
+    visitor: Rc<Visitor>,
+    seat: Seat,
+    request: http::Request<RecvStream>,
+    responder: SendResponse<Bytes>,
+}
+
+pub fn serve(
+    visitor: Rc<Visitor>,
+    request: http::Request<RecvStream>,
+    responder: SendResponse<Bytes>,
+) {
+    let job = Some(Job {
+        seat: visitor.site.enrol(),
+        visitor,
+        request,
+        responder,
+    });
+    match IDLE.with_borrow_mut(Vec::pop) {
+        Some((inbox, waker)) => {
+            inbox.set(job);
+            waker.wake();
+        }
+        None => drop(tokio::task::spawn_local(work(Rc::new(Cell::new(job))))),
+    }
+}
+
+async fn work(inbox: Inbox) {
+    let mut alarm = Alarm::default();
+    loop {
+        let job = poll_fn(|_| inbox.take().map_or(Poll::Pending, Poll::Ready)).await;
+        job.run(&mut alarm).await;
+        if IDLE.with_borrow(Vec::len) >= MOST_IDLE {
+            return;
+        }
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        IDLE.with_borrow_mut(|idle| idle.push((inbox.clone(), waker)));
+    }
+}
+
+impl Job {
+    async fn run(self, alarm: &mut Alarm) {
+        let (visitor, view) = (&*self.visitor, self.visitor.site.view());
+        self.seat.take().await;
+        let is_head = self.request.method() == Method::HEAD;
+        let content_type = self.request.headers().get(CONTENT_TYPE);
+        let is_grpc = content_type.is_some_and(|value| message::is_grpc(value.as_bytes()));
+        let (mut client, request) = ClientStream::new(
+            self.request,
+            self.responder,
+            view.plan.settings.max_header_size,
+        );
+        match request.map_err(blame::client) {
+            Ok(ref mut request) => exchange(visitor, &view, &mut client, alarm, request).await,
+            Err(failure) => {
+                let mut reply = Reply::failure(&failure, is_grpc);
+                if is_head {
+                    reply.response.body = Body::None;
+                }
+                Box::pin(reply::refuse(
+                    visitor,
+                    Some(&mut client),
+                    alarm,
+                    &failure,
+                    reply,
+                ))
+                .await
+            }
+        }
+        // A gRPC client goes on sending until it is reset, and expects that.
+        if client.is_still_sending() && !is_grpc {
+            Box::pin(discard::linger(&mut client, alarm)).await;
+        }
+    }
+}
