@@ -163,7 +163,7 @@ impl Lease {
     pub fn failed(&mut self, failure: &Failure, elapsed: Duration, now: Time) {
         use Reason::{ClientGone, Deadline, ResponseTimeout};
         let given_up = matches!(failure.reason, ResponseTimeout | Deadline | ClientGone);
-        if given_up && self.outcome == Outcome::Unknown {
+        if given_up && self.outcome == Outcome::Unknown && !elapsed.is_zero() {
             self.adapt(elapsed, false);
             // Or a backend that hangs would keep the estimate that it had, and with it all the work.
             self.backend

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use super::account::Account;
 use super::visitor::Visitor;
@@ -40,6 +41,8 @@ pub struct Dispatch<'a> {
     tried: Tried,
     /// When the current attempt got its lease.
     pub began: Time,
+    /// When it last sent some of a body: a client's slow upload is no latency of the backend's.
+    pub uploaded: Time,
 }
 
 impl<'a> Dispatch<'a> {
@@ -60,6 +63,7 @@ impl<'a> Dispatch<'a> {
                 .and_then(|_| visitor.addresses()),
             tried: Tried::new(),
             began: account.opened,
+            uploaded: Time::ZERO,
             upstream,
             forward,
             account,
@@ -187,18 +191,22 @@ impl<'a> Dispatch<'a> {
     }
 
     /// Notes that the backend has answered, or taken the connection. Gives how long it took, and the time.
-    pub fn answered(&mut self) -> (std::time::Duration, Time) {
+    pub fn answered(&mut self) -> (Duration, Time) {
         let now = clock::now();
         let latency = now.since(self.began);
         self.account.at_backend = Some(latency);
         self.upstream.counters.backend_response(latency);
-        (latency, now)
+        (self.latency(now), now)
+    }
+
+    fn latency(&self, now: Time) -> Duration {
+        now.since(self.began.max(self.uploaded))
     }
 
     /// Tells the pool of a failure on the lease's backend.
     pub fn report(&mut self, lease: &mut Lease, failure: &Failure) {
         let now = clock::now();
-        lease.failed(failure, now.since(self.began), now);
+        lease.failed(failure, self.latency(now), now);
         self.account.backend = Some(lease.backend().clone());
         self.account.at_backend.get_or_insert(now.since(self.began));
     }
@@ -211,7 +219,7 @@ impl<'a> Dispatch<'a> {
             now < self.forward.deadline && self.upstream.handle.try_retry(&self.tried, now);
         if allowed {
             self.count_retry();
-            (self.began, self.account.at_backend) = (now, None);
+            (self.began, self.uploaded, self.account.at_backend) = (now, now, None);
         }
         allowed
     }

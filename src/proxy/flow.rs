@@ -68,6 +68,11 @@ impl Direction {
         self.state == State::Running && self.pump.at == end
     }
 
+    /// Whether it waits for `end`, or has failed there.
+    pub fn got_stuck_at(&self, end: End) -> bool {
+        self.state != State::Done && self.pump.at == end
+    }
+
     pub fn moved(&self) -> u64 {
         self.pump.moved
     }

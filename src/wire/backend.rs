@@ -44,6 +44,14 @@ impl Backend {
         either!(self, end => end.poll_response(cx))
     }
 
+    /// Ready once the backend has said that it wants no more of the request. HTTP/1 has no way to.
+    pub fn poll_reset(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match self {
+            Backend::Http1(_) => Poll::Pending,
+            Backend::Http2(stream) => stream.poll_reset(cx),
+        }
+    }
+
     /// Whether any of the request may have left this process.
     pub fn has_sent(&self) -> bool {
         match self {

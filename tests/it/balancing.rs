@@ -294,3 +294,20 @@ async fn a_backend_may_be_a_unix_socket() {
         assert_same(&reply.body, &noise(MIB));
     }
 }
+
+#[tokio::test]
+async fn an_upload_that_its_client_abandons_is_no_latency_of_the_backends() {
+    let latency = |config: Config| config.pool("algorithm = 'least_latency'");
+    let (proxy, backend) = manual_with(Pair::HTTP1, latency).await;
+    let mut client = proxy.wire().await;
+    client
+        .send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nx")
+        .await;
+    let _call = backend.next_head().await;
+    drop(client);
+    proxy.wait_for_failures("client_gone", 1).await;
+    assert_eq!(
+        proxy.backends("app").await[0].get("latency_seconds"),
+        Some(&serde_json::Value::Null)
+    );
+}

@@ -409,14 +409,14 @@ async fn a_drain_lets_a_slow_client_read_what_the_kernel_still_holds() {
 }
 
 #[tokio::test]
-async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it() {
+async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it_until_it_resets() {
     let (proxy, listener) = scripted(Pair {
         client: Http1,
         backend: Http2,
     })
     .await;
     let mut client = proxy.wire().await;
-    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nstart")).await;
+    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99\r\n\r\nstart")).await;
     let mut backend = listener.accept().await;
     backend.greet_http2_client().await;
     let stream = backend.frame_of(RawFrame::DATA).await.stream;
@@ -425,4 +425,8 @@ async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it() {
     assert_eq!(client.message().await.status(), 200);
     client.send("rest").await;
     assert_eq!(backend.frame_of(RawFrame::DATA).await.payload, b"rest");
+    backend
+        .send_frame(RawFrame::reset(stream, Reason::NO_ERROR))
+        .await;
+    proxy.wait_for_metric("backend_active", 0).await;
 }

@@ -11,11 +11,12 @@ use crate::balance::{self, Lease};
 use crate::config::{BackendProtocol, Frontend};
 use crate::failure::{Failure, Reason, Side};
 use crate::message::{Name, Request, Response};
-use crate::net::{Broken, clock};
+use crate::net::{Broken, End, clock};
 use crate::policy::{self, retry};
 use crate::proxy::blame;
 use crate::proxy::dispatch::{Dispatch, Keys};
 use crate::proxy::flow::State;
+use crate::time::Time;
 use crate::upstream::Key;
 use crate::wire::http2::Multiplexed;
 use crate::wire::{Backend, Client, http1};
@@ -149,6 +150,14 @@ impl<'a> Attempts<'a> {
                 Err(failure) => Err(failure),
             };
             self.committed |= transfer.interim > 0;
+            if !request.body.is_empty() {
+                let awaits_client = head.is_err() && transfer.up.got_stuck_at(End::Source);
+                self.dispatch.uploaded = if awaits_client {
+                    Time::NEVER
+                } else {
+                    transfer.up.stirred_at
+                };
+            }
             let failure = match head {
                 Ok(response)
                     if response.status != StatusCode::SWITCHING_PROTOCOLS || request.upgrade =>

@@ -167,7 +167,9 @@ impl Transfer {
             return Poll::Ready(Ok(()));
         }
         self.send_body(cx, end)?;
-        if self.down.state == State::Done && self.up.state != State::Running {
+        let mut upload_is_over =
+            || self.up.state != State::Running || self.backend.poll_reset(cx).is_ready();
+        if self.down.state == State::Done && upload_is_over() {
             return Poll::Ready(Ok(()));
         }
         self.poll_trouble(cx, end, limits, lease).map(Err)

@@ -131,6 +131,11 @@ impl BackendStream {
         self.outgoing.stream.is_some()
     }
 
+    pub fn poll_reset(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let stream = self.outgoing.stream.as_mut();
+        stream.map_or(Poll::Pending, |stream| stream.poll_reset(cx).map(drop))
+    }
+
     pub fn connection(&self) -> &Multiplexed {
         &self.connection
     }
