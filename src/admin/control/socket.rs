@@ -12,7 +12,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use nix::unistd::geteuid;
+use nix::unistd::{AccessFlags, access, geteuid};
 use socket2::{Domain, SockAddr, Socket, Type};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -177,7 +177,8 @@ fn is_foreign(folder: &Path) -> bool {
 
 fn own_folder() -> io::Result<PathBuf> {
     let service = Path::new(SERVICE_FOLDER);
-    if service.exists() && !is_foreign(service) {
+    // A container's root may be read-only.
+    if access(service, AccessFlags::W_OK).is_ok() && !is_foreign(service) {
         return Ok(service.into());
     }
     let mut failure = ErrorKind::NotFound.into();
