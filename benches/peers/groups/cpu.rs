@@ -8,7 +8,7 @@ use crate::Result;
 use crate::feature::{self, Feature};
 use crate::lab::Lab;
 use crate::origin::Origin;
-use crate::process::{Family, wait_for};
+use crate::process::wait_for;
 use crate::proxy::{Kind, Proxy};
 use crate::table::{Row, Table, by_proxy, median, thousands, verdict};
 use crate::traffic::{Running, Traffic};
@@ -113,9 +113,8 @@ fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Result<
     let named = |error| format!("{}: {error}", proxy.plan.folder.display());
     // Load that ends by itself is run again for longer if a slow start used up its time.
     for allowance in [250, 1000, 4000].map(Duration::from_millis) {
-        let family = proxy.process.family();
         let load = traffic.start(lab, proxy, lab.round + allowance)?;
-        let cost = window(lab, &load, &proxy.plan.features, &family, origin);
+        let cost = window(lab, &load, proxy, origin);
         let covered = !load.has_ended();
         load.stop().map_err(named)?;
         if covered {
@@ -126,13 +125,7 @@ fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Result<
 }
 
 /// Measures in the midst of the load, which leaves out opening and closing its connections.
-fn window(
-    lab: &Lab,
-    load: &Running,
-    features: &[Feature],
-    proxy: &Family,
-    origin: &Origin,
-) -> Result<f64> {
+fn window(lab: &Lab, load: &Running, proxy: &Proxy, origin: &Origin) -> Result<f64> {
     let advance = |requests: usize| -> Result<()> {
         let wanted = load.count(origin)? + requests as u64;
         let done = || load.has_ended() || load.count(origin).is_ok_and(|count| count >= wanted);
@@ -140,12 +133,15 @@ fn window(
             .then_some(())
             .ok_or("the load has stalled".into())
     };
+    let features = &proxy.plan.features;
+    advance(2 * (feature::connections(features) + feature::backends(features)))?;
+    // Only now: a peer listens before it has forked its worker.
+    let family = proxy.process.family();
     // Both ends of the window fall where a request begins, which matters when they are few.
     let sample = || -> Result<_> {
         advance(1)?;
-        Ok((load.count(origin)?, proxy.cpu()?))
+        Ok((load.count(origin)?, family.cpu()?))
     };
-    advance(2 * (feature::connections(features) + feature::backends(features)))?;
     thread::sleep(WARM_UP);
     let (count_before, cpu_before) = sample()?;
     thread::sleep(lab.round);
