@@ -365,8 +365,9 @@ async fn running_out_of_descriptors_marks_no_backend_down() {
 
 #[tokio::test]
 async fn localhost_is_one_backend_whichever_family_serves_it() {
-    for served in ["127.0.0.1:0", "[::1]:0"] {
-        let listener = Listener::bind_at(served.parse().unwrap());
+    for served in ["127.0.0.1", "[::1]"] {
+        let port = Port::reserve_everywhere();
+        let listener = Listener::bind_at(format!("{served}:{}", port.number()).parse().unwrap());
         let backend = Backend::on(listener, Http1, async |_| ok("a"));
         let config = Config::http([format!("localhost:{}", backend.address().port())]);
         for config in [config.clone(), config.pool(QUICK)] {

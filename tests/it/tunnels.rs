@@ -128,6 +128,8 @@ async fn a_reset_is_passed_on_as_a_reset() {
 async fn a_reset_that_a_write_finds_first_is_still_a_reset() {
     for kind in KINDS {
         let (proxy, mut client, mut server) = tunnel(kind, Pair::HTTP1, "").await;
+        server.send("open").await;
+        client.expect("open").await;
         // The proxy wakes to both at once, and turns to the client's bytes first.
         proxy.signal(Signal::SIGSTOP);
         client.send("more").await;

@@ -1,6 +1,6 @@
 //! Loopback addresses where nothing answers.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
@@ -19,6 +19,11 @@ pub struct Port(Socket);
 impl Port {
     pub fn reserve() -> Port {
         Port::reserve_at(ANY_PORT)
+    }
+
+    /// On every address of both families, since other tests use more than 127.0.0.1.
+    pub fn reserve_everywhere() -> Port {
+        Port::reserve_at((Ipv6Addr::UNSPECIFIED, 0).into())
     }
 
     pub fn reserve_at(address: SocketAddr) -> Port {

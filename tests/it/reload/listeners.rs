@@ -52,10 +52,14 @@ async fn a_frontend_changes_protocol_on_its_address() {
 
 #[tokio::test]
 async fn a_frontend_widens_to_an_address_that_overlaps_its_own() {
-    let (backend, port) = (Backend::named(Http1, "a"), Port::reserve());
+    let port = Port::reserve_everywhere();
+    let (backend, first_address) = (
+        Backend::named(Http1, "a"),
+        ([127, 0, 0, 1], port.number()).into(),
+    );
     let config = |listen: String| Config::http([backend.address()]).listen(listen);
-    let proxy = Proxy::start(config(port.address().to_string())).await;
-    let mut traffic = Traffic::start(port.address());
+    let proxy = Proxy::start(config(format!("127.0.0.1:{}", port.number()))).await;
+    let mut traffic = Traffic::start(first_address);
     proxy.reload(config(format!(":{}", port.number()))).await;
     traffic.flows().await;
     let second_address = ([127, 0, 0, 2], port.number()).into();
