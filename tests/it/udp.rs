@@ -305,6 +305,19 @@ async fn a_client_that_keeps_asking_leaves_a_silent_backend() {
 }
 
 #[tokio::test]
+async fn one_reply_does_not_answer_for_two_datagrams() {
+    let (backend, client) = (Peer::new().await, Peer::new().await);
+    let keys = "udp = { replies = 1, idle = '1s' }";
+    let proxy = Proxy::start(udp([backend.address()]).frontend(keys)).await;
+    for question in ["A", "AAAA"] {
+        client.send(question, proxy.web()).await;
+    }
+    let ((_, flow), _) = (backend.receive().await, backend.receive().await);
+    backend.send("only one", flow).await;
+    proxy.wait_for_failures("response_timeout", 1).await;
+}
+
+#[tokio::test]
 async fn a_steady_sender_leaves_a_drained_or_removed_backend() {
     let (sink, open) = (Peer::new().await, named("b").await);
     for drained in [true, false] {

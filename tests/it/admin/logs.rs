@@ -187,3 +187,23 @@ async fn a_full_disk_costs_lines_but_no_requests() {
     proxy.wait_for_log("No space left").await;
     assert_eq!(proxy.log().matches("No space left").count(), 1);
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_full_pipe_on_standard_output_holds_up_no_command() {
+    let folder = Folder::new();
+    folder.write_config(Config::http(["127.0.0.1:1"]));
+    nix::unistd::mkfifo(&folder.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    // Linux's pipes hold 16 pages, and this one's only reader is the proxy itself.
+    let script = "exec 1<>pipe; head -c $((16 * $(getconf PAGESIZE))) /dev/zero; exec \"$0\" run";
+    let mut command = std::process::Command::new("sh");
+    command
+        .args(["-c", script])
+        .arg(binary())
+        .current_dir(folder.path(""));
+    let mut proxy = Program::start(command.env("XDG_RUNTIME_DIR", folder.path("")));
+    proxy.wait_for_log("serving").await;
+    folder.cli(&["reload"]).await.success();
+    proxy.signal(Signal::SIGTERM);
+    assert!(proxy.wait_for_exit().await.success());
+}
