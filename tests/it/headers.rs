@@ -288,11 +288,7 @@ async fn max_forwards_counts_the_proxy_for_options_and_trace() {
 
 #[tokio::test]
 async fn a_host_that_a_backend_could_not_be_told_is_refused() {
-    let (proxy, _backend) = manual(Pair {
-        client: Http1,
-        backend: Http2,
-    })
-    .await;
+    let (proxy, _backend) = manual(Pair::HTTP1_TO_2).await;
     for host in ["a%41", ""] {
         let asked = format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n");
         let reply = proxy.wire().await.exchange(asked).await;
@@ -302,11 +298,7 @@ async fn a_host_that_a_backend_could_not_be_told_is_refused() {
 
 #[tokio::test]
 async fn a_stray_te_in_a_response_is_dropped() {
-    let (proxy, listener) = scripted(Pair {
-        client: Http2,
-        backend: Http1,
-    })
-    .await;
+    let (proxy, listener) = scripted(Pair::HTTP2_TO_1).await;
     let mut client = proxy.client(Http2).await;
     let reply = client.start_get("/").await;
     let mut backend = listener.accept().await;

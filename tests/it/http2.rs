@@ -6,10 +6,6 @@ use h2::Reason;
 use crate::support::*;
 
 const MAX_STREAMS: u32 = 256;
-const TO_HTTP1: Pair = Pair {
-    client: Http2,
-    backend: Http1,
-};
 
 fn http2_client_pairs() -> impl Iterator<Item = Pair> {
     pairs_where(|pair| pair.client.is_http2())
@@ -125,10 +121,7 @@ async fn an_upload_that_is_never_read_holds_up_no_other() {
 #[tokio::test]
 async fn many_tiny_frames_reach_a_reader_that_starts_late() {
     const PIECES: usize = 5000;
-    let pair = Pair {
-        client: Http1,
-        backend: Http2,
-    };
+    let pair = Pair::HTTP1_TO_2;
     let (proxy, backend) = manual(pair).await;
     let mut client = proxy.client(pair.client).await;
     let pending = client.start_get("/").await;
@@ -181,7 +174,7 @@ async fn a_backends_stream_limit_does_not_limit_the_pool() {
 
 #[tokio::test]
 async fn a_stream_past_the_announced_limit_is_refused() {
-    let (proxy, _backend) = manual(TO_HTTP1).await;
+    let (proxy, _backend) = manual(Pair::HTTP2_TO_1).await;
     let mut client = proxy.wire().await;
     let settings = client.greet_http2_server().await;
     let announced = |id: u8| {
@@ -231,7 +224,7 @@ async fn a_flood_of_resets_ends_the_connection_and_others_are_served() {
 
 #[tokio::test]
 async fn a_malformed_stream_never_reaches_an_http1_backend_whole() {
-    let (proxy, listener) = scripted(TO_HTTP1).await;
+    let (proxy, listener) = scripted(Pair::HTTP2_TO_1).await;
     let (sender, mut complete) = tokio::sync::mpsc::unbounded_channel();
     let _backend = Backend::on(listener, Http1, move |request| {
         let sender = sender.clone();
@@ -275,7 +268,7 @@ async fn a_malformed_stream_never_reaches_an_http1_backend_whole() {
 
 #[tokio::test]
 async fn a_drain_sends_goaway_in_two_steps_and_serves_the_stream_between() {
-    let (mut proxy, backend) = manual(TO_HTTP1).await;
+    let (mut proxy, backend) = manual(Pair::HTTP2_TO_1).await;
     let mut client = proxy.wire().await;
     client.greet_http2_server().await;
     client.send_frame(RawFrame::get(1, "/before")).await;
@@ -306,7 +299,7 @@ async fn a_drain_sends_goaway_in_two_steps_and_serves_the_stream_between() {
 
 #[tokio::test]
 async fn a_short_body_never_leaves_a_backend_waiting_for_the_next_request() {
-    let (proxy, listener) = scripted(TO_HTTP1).await;
+    let (proxy, listener) = scripted(Pair::HTTP2_TO_1).await;
     let mut client = proxy.wire().await;
     client.greet_http2_server().await;
     // With no window for the reply, the stream outlives the error that its trailers cause.
@@ -337,7 +330,7 @@ async fn a_short_body_never_leaves_a_backend_waiting_for_the_next_request() {
 #[tokio::test]
 async fn spaces_around_a_value_do_not_get_it_past_a_route() {
     let route = "headers = { x-tenant = 'acme' }\nrespond = { status = 403, body = 'routed' }";
-    let (proxy, _backend) = manual_with(TO_HTTP1, |config| config.route(route)).await;
+    let (proxy, _backend) = manual_with(Pair::HTTP2_TO_1, |config| config.route(route)).await;
     let mut client = proxy.wire().await;
     client.greet_http2_server().await;
     let fields = [("x-tenant", " acme\t")];
@@ -379,7 +372,7 @@ async fn a_backend_is_sent_no_stream_before_it_has_said_how_many_it_takes() {
 #[tokio::test]
 async fn a_drain_lets_a_slow_client_read_what_the_kernel_still_holds() {
     const SIZE: usize = 200 * KIB;
-    let (proxy, backend) = manual(TO_HTTP1).await;
+    let (proxy, backend) = manual(Pair::HTTP2_TO_1).await;
     let mut client = proxy.wire().await;
     client.greet_http2_server().await;
     let more_window = |stream| RawFrame::new(RawFrame::WINDOW_UPDATE, 0, stream, [0, 64, 0, 0]);
@@ -410,11 +403,7 @@ async fn a_drain_lets_a_slow_client_read_what_the_kernel_still_holds() {
 
 #[tokio::test]
 async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it_until_it_resets() {
-    let (proxy, listener) = scripted(Pair {
-        client: Http1,
-        backend: Http2,
-    })
-    .await;
+    let (proxy, listener) = scripted(Pair::HTTP1_TO_2).await;
     let mut client = proxy.wire().await;
     (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99\r\n\r\nstart")).await;
     let mut backend = listener.accept().await;

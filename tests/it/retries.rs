@@ -248,11 +248,7 @@ async fn a_post_that_an_http2_backend_did_not_process_is_sent_again() {
 
 #[tokio::test]
 async fn the_start_of_a_long_body_is_held_for_another_attempt() {
-    let (proxy, listener) = scripted(Pair {
-        client: Http1,
-        backend: Http2,
-    })
-    .await;
+    let (proxy, listener) = scripted(Pair::HTTP1_TO_2).await;
     let mut client = proxy.wire().await;
     (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9999999\r\n\r\nstart")).await;
     let mut backend = listener.accept().await;

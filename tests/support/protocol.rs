@@ -51,6 +51,14 @@ impl Pair {
         client: Http2,
         backend: Http2,
     };
+    pub const HTTP1_TO_2: Pair = Pair {
+        client: Http1,
+        backend: Http2,
+    };
+    pub const HTTP2_TO_1: Pair = Pair {
+        client: Http2,
+        backend: Http1,
+    };
 }
 
 /// Runs a case for all pairs at once, for cases that spend their time waiting.

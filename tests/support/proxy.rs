@@ -1,6 +1,6 @@
 //! The binary under test.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::fs;
 use std::net::SocketAddr;
@@ -105,13 +105,20 @@ impl Folder {
 
     /// The binary with these arguments, run in this folder, where `-c` defaults to its file.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(binary());
+        let mut command = self.program(binary());
         if let Some(limit) = &self.ulimit {
-            command = Command::new("sh");
+            command = self.program("sh");
             let script = format!("ulimit {limit} && exec \"$0\" \"$@\"");
             command.arg("-c").arg(script).arg(binary());
         }
-        command.args(arguments).current_dir(&self.directory);
+        command.args(arguments);
+        command
+    }
+
+    /// Any program, run in this folder and with its environment.
+    pub fn program(&self, name: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(name);
+        command.current_dir(&self.directory);
         command.envs(self.environment.iter().cloned());
         command
     }

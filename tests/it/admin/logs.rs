@@ -196,12 +196,7 @@ async fn a_full_pipe_on_standard_output_holds_up_no_command() {
     nix::unistd::mkfifo(&folder.path("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     // Linux's pipes hold 16 pages, and this one's only reader is the proxy itself.
     let script = "exec 1<>pipe; head -c $((16 * $(getconf PAGESIZE))) /dev/zero; exec \"$0\" run";
-    let mut command = std::process::Command::new("sh");
-    command
-        .args(["-c", script])
-        .arg(binary())
-        .current_dir(folder.path(""));
-    let mut proxy = Program::start(command.env("XDG_RUNTIME_DIR", folder.path("")));
+    let mut proxy = Program::start(folder.program("sh").args(["-c", script]).arg(binary()));
     proxy.wait_for_log("serving").await;
     folder.cli(&["reload"]).await.success();
     proxy.signal(Signal::SIGTERM);

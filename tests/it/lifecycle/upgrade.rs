@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Command;
 
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
@@ -91,12 +90,7 @@ async fn the_old_process_serves_on_until_a_binary_on_disk_works() {
     folder.write_config(Config::http([backend.address()]));
     let installed = folder.path("installed");
     symlink(binary(), &installed).unwrap();
-    let mut command = Command::new(&installed);
-    command
-        .arg("run")
-        .current_dir(folder.path(""))
-        .env("XDG_RUNTIME_DIR", folder.path(""));
-    let mut old = Program::start(&mut command);
+    let mut old = Program::start(folder.program(&installed).arg("run"));
     let line = old.wait_for_log("(frontend web").await;
     let web = line.split(' ').nth(2).unwrap().parse().unwrap();
     let mut traffic = Traffic::start(web);
@@ -208,9 +202,7 @@ async fn a_sighup_during_an_upgrade_reaches_the_successor() {
     folder.write_config(Config::http(["127.0.0.1:1"]));
     let installed = folder.path("installed");
     symlink(binary(), &installed).unwrap();
-    let mut command = Command::new(&installed);
-    command.arg("run").current_dir(folder.path(""));
-    let old = Program::start(command.env("XDG_RUNTIME_DIR", folder.path("")));
+    let old = Program::start(folder.program(&installed).arg("run"));
     old.wait_for_log("serving").await;
     let script = format!(
         "#!/bin/sh\nkill -HUP $PPID\nexec '{}' \"$@\"\n",
