@@ -159,7 +159,8 @@ impl Lease {
         }
     }
 
-    /// The attempt failed after `elapsed`. It counts only if the backend is at fault.
+    /// The attempt failed after `elapsed` of waiting for the backend, which is zero if it was the
+    /// client that was awaited. It counts only if the backend is at fault.
     pub fn failed(&mut self, failure: &Failure, elapsed: Duration, now: Time) {
         use Reason::{ClientGone, Deadline, ResponseTimeout};
         let given_up = matches!(failure.reason, ResponseTimeout | Deadline | ClientGone);

@@ -1,7 +1,7 @@
 //! Moves one direction of a body, a tunnel or a TCP session from a source to a sink.
 //!
-//! Invariants: at most one piece is read while the sink is behind, which is the backpressure; and the sink is
-//! flushed before any wait for the source, so no byte waits for a later one.
+//! Invariants: at most one piece is read while the sink is behind, which is the backpressure;
+//! and the sink is flushed before any wait for the source, so no byte waits for a later one.
 
 use std::io;
 use std::task::{Context, Poll, ready};

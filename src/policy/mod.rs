@@ -27,7 +27,7 @@ use rand::Rng;
 
 pub use decision::{Decision, Forward, Verdict};
 pub use explain::{Explanation, Outcome};
-pub use extract::{balancing_keys, cookie, key};
+pub use extract::balancing_keys;
 pub use forwarded::{CLIENT_SUBJECT, Client};
 pub use reply::{Reply, status};
 pub use router::Mismatch;

@@ -139,7 +139,7 @@ fn keys() {
     ];
     for (which, expected) in cases {
         assert_eq!(
-            key(&which, &request).as_deref(),
+            extract::key(&which, &request).as_deref(),
             expected.map(str::as_bytes),
             "{which}"
         );
