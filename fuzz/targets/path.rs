@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use evenkeel::message::{Fields, Request};
-use evenkeel::policy::{Client, Policy, Verdict, path::normalise};
+use evenkeel::policy::{ClientInfo, Policy, Verdict, path::normalise};
 use evenkeel::time::Time;
 use http::{Method, Version};
 
@@ -70,7 +70,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let path = request.path().to_vec();
     assert_eq!(normalise(&path), model(&path));
 
-    let client = Client::new(Ipv4Addr::LOCALHOST.into());
+    let client = ClientInfo::new(Ipv4Addr::LOCALHOST.into());
     let (decision, verdict) = POLICY.decide(
         &mut request,
         &client,

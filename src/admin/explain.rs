@@ -11,7 +11,7 @@ use crate::balance::{self, Verdict};
 use crate::config::{Algorithm, Key, PoolId, Protocol, StickyBy};
 use crate::message::{Name, Request};
 use crate::net::clock;
-use crate::policy::{self, Client, Forward, Outcome};
+use crate::policy::{self, ClientInfo, Forward, Outcome};
 use crate::proxy::Snapshot;
 use crate::wire::http1;
 
@@ -33,10 +33,10 @@ pub fn explain(snapshot: &Snapshot, question: &Question) -> Result<String, Strin
     let url = Url::parse(question.url.trim())?;
     let frontend = url.frontend(snapshot)?;
     let settings = &frontend.settings;
-    let client = Client {
+    let client = ClientInfo {
         local_port: url.port,
         tls: settings.tls.is_some(),
-        ..Client::new(
+        ..ClientInfo::new(
             question
                 .from
                 .unwrap_or(Ipv4Addr::LOCALHOST.into())

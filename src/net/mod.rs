@@ -1,6 +1,5 @@
 //! Sockets and what moves bytes through them.
 
-mod alarm;
 mod buffer;
 pub mod client_hello;
 pub mod clock;
@@ -12,13 +11,14 @@ mod pump;
 mod records;
 mod socket;
 mod stream;
+mod timer;
 pub mod tls;
 mod watch;
 
-pub use alarm::Alarm;
 pub use buffer::Buffer;
 pub use pipe::close_spare_pipes;
-pub use pump::{Broken, End, Piece, Pump, Sink, Source};
-pub use records::Session;
+pub use pump::{End, Piece, Pump, Sink, Source, TransportError};
+pub use records::TlsSession;
 pub use socket::Socket;
 pub use stream::Stream;
+pub use timer::Timer;

@@ -19,7 +19,7 @@ const TRICKLE: usize = 4 * 1024;
 
 /// What went wrong at one end. The caller knows whose end it is, and makes a `Failure` of it.
 #[derive(Debug, thiserror::Error)]
-pub enum Broken {
+pub enum TransportError {
     #[error("closed the connection")]
     Closed,
     #[error(transparent)]
@@ -43,7 +43,7 @@ pub enum Piece<'a> {
 
 pub trait Source {
     /// Data must be consumed, whole, before the next call.
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>>;
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>>;
 
     /// Takes data off the front: the last piece, or bytes taken from [`Source::raw`].
     fn consume(&mut self, count: usize);
@@ -64,7 +64,7 @@ pub trait Sink {
     /// Bytes queued and not yet sent.
     fn backlog(&self) -> usize;
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>>;
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>>;
 
     /// The stream, if data goes to its socket unchanged.
     fn raw(&mut self) -> Option<&mut Stream> {
@@ -86,7 +86,7 @@ pub struct Pump {
     /// The end that the last poll waited for, or that failed.
     pub at: End,
     /// Set when a poll takes a byte from the source or gives one to the sink. Its users clear it.
-    pub stirred: bool,
+    pub progressed: bool,
     /// The source has ended.
     pub ended: bool,
     bulk: bool,
@@ -100,7 +100,7 @@ impl Pump {
         cx: &mut Context<'_>,
         source: &mut impl Source,
         sink: &mut impl Sink,
-    ) -> Poll<Result<(), Broken>> {
+    ) -> Poll<Result<(), TransportError>> {
         let before = self.moved;
         let polled = self.relay(cx, source, sink);
         let held_up = self.bulk && polled.is_pending() && self.at == End::Sink;
@@ -119,7 +119,7 @@ impl Pump {
         cx: &mut Context<'_>,
         source: &mut impl Source,
         sink: &mut impl Sink,
-    ) -> Poll<Result<(), Broken>> {
+    ) -> Poll<Result<(), TransportError>> {
         loop {
             if self.ended {
                 return self.poll_flush(cx, sink);
@@ -142,11 +142,11 @@ impl Pump {
                 }
                 Poll::Ready(Ok(Piece::End(trailers))) => {
                     sink.finish(trailers.as_ref());
-                    (self.ended, self.stirred) = (true, true);
+                    (self.ended, self.progressed) = (true, true);
                 }
-                Poll::Ready(Err(broken)) => {
+                Poll::Ready(Err(error)) => {
                     self.at = End::Source;
-                    return Poll::Ready(Err(broken));
+                    return Poll::Ready(Err(error));
                 }
                 Poll::Pending => return self.await_source(cx, sink),
             }
@@ -157,7 +157,7 @@ impl Pump {
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut impl Sink,
-    ) -> Poll<Result<T, Broken>> {
+    ) -> Poll<Result<T, TransportError>> {
         ready!(self.poll_flush(cx, sink))?;
         self.at = End::Source;
         Poll::Pending
@@ -166,7 +166,7 @@ impl Pump {
     fn took(&mut self, count: usize, source: &mut impl Source) {
         source.consume(count);
         self.moved += count as u64;
-        self.stirred = true;
+        self.progressed = true;
     }
 
     /// Takes the next piece into a pipe. False if it has to be copied instead.
@@ -175,7 +175,7 @@ impl Pump {
         cx: &mut Context<'_>,
         source: &mut impl Source,
         sink: &mut impl Sink,
-    ) -> Poll<Result<bool, Broken>> {
+    ) -> Poll<Result<bool, TransportError>> {
         let raw = source
             .raw()
             .filter(|&(_, limit)| limit > 0 && sink.raw().is_some());
@@ -199,27 +199,27 @@ impl Pump {
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut impl Sink,
-    ) -> Poll<Result<(), Broken>> {
+    ) -> Poll<Result<(), TransportError>> {
         self.at = End::Sink;
         if let Some(pipe) = &mut self.pipe
             && let Some(stream) = sink.raw()
         {
             let before = pipe.len() + stream.backlog();
             let drained = pipe.poll_drain(cx, stream);
-            self.stirred |= pipe.len() + stream.backlog() < before;
+            self.progressed |= pipe.len() + stream.backlog() < before;
             ready!(drained)?;
             self.pipe = None;
         }
         let before = sink.backlog();
         let flushed = sink.poll_flush(cx);
-        self.stirred |= sink.backlog() != before;
+        self.progressed |= sink.backlog() != before;
         flushed
     }
 }
 
 /// A stream is a source of everything that its peer sends until it closes.
 impl Source for Stream {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         if self.input.is_empty() && ready!(self.poll_fill(cx))? == 0 {
             return Poll::Ready(Ok(Piece::End(None)));
         }
@@ -249,10 +249,10 @@ impl Sink for Stream {
         Stream::backlog(self)
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         match self.is_ending() {
-            true => self.poll_shut_down(cx).map_err(Broken::Io),
-            false => Stream::poll_flush(self, cx).map_err(Broken::Io),
+            true => self.poll_shut_down(cx).map_err(TransportError::Io),
+            false => Stream::poll_flush(self, cx).map_err(TransportError::Io),
         }
     }
 

@@ -12,13 +12,13 @@ use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedS
 
 use super::Buffer;
 
-pub enum Session {
+pub enum TlsSession {
     Server(UnbufferedServerConnection),
     Client(UnbufferedClientConnection),
 }
 
 pub(super) struct Records {
-    session: Session,
+    session: TlsSession,
     pub incoming: Buffer,
     pub outgoing: Buffer,
     /// The peer has sent `close_notify`.
@@ -42,7 +42,7 @@ enum Step {
 }
 
 impl Records {
-    pub fn new(session: Session, incoming: Buffer) -> Records {
+    pub fn new(session: TlsSession, incoming: Buffer) -> Records {
         let outgoing = Buffer::default();
         Records {
             session,
@@ -55,8 +55,8 @@ impl Records {
 
     pub fn state(&self) -> &CommonState {
         match &self.session {
-            Session::Server(session) => session,
-            Session::Client(session) => session,
+            TlsSession::Server(session) => session,
+            TlsSession::Client(session) => session,
         }
     }
 
@@ -85,10 +85,10 @@ impl Records {
     fn step(&mut self, plaintext: &mut Buffer, then: Then<'_>) -> io::Result<Step> {
         let (incoming, outgoing) = (self.incoming.bytes_mut(), &mut self.outgoing);
         let (discard, step) = match &mut self.session {
-            Session::Server(tls) => {
+            TlsSession::Server(tls) => {
                 act(tls.process_tls_records(incoming), plaintext, outgoing, then)
             }
-            Session::Client(tls) => {
+            TlsSession::Client(tls) => {
                 act(tls.process_tls_records(incoming), plaintext, outgoing, then)
             }
         };

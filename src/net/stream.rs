@@ -11,7 +11,7 @@ use rustls::CommonState;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::buffer::BLOCK;
-use super::records::{Records, Session, Then};
+use super::records::{Records, Then, TlsSession};
 use super::socket::LARGEST_READ;
 use super::watch::Watch;
 use super::{Buffer, Socket};
@@ -60,7 +60,7 @@ impl Stream {
     }
 
     /// Switches to TLS. What is in `input` is the start of the handshake, and `output` goes before it.
-    pub async fn handshake(&mut self, session: Session) -> io::Result<()> {
+    pub async fn handshake(&mut self, session: TlsSession) -> io::Result<()> {
         let mut records = Records::new(session, mem::take(&mut self.input));
         records.outgoing = mem::take(&mut self.output);
         self.tls = Some(Box::new(records));
@@ -108,8 +108,10 @@ impl Stream {
 
     /// Whether the peer has neither sent nor closed.
     pub fn is_quiet(&self) -> bool {
-        let stirred = |tls: &Records| tls.peer_closed || !tls.incoming.is_empty();
-        self.input.is_empty() && !self.tls.as_deref().is_some_and(stirred) && self.socket.is_quiet()
+        let has_input = |tls: &Records| tls.peer_closed || !tls.incoming.is_empty();
+        self.input.is_empty()
+            && !self.tls.as_deref().is_some_and(has_input)
+            && self.socket.is_quiet()
     }
 
     /// Reads and decrypts, and gives the count of bytes read from the socket.

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use super::{Client, Forward, Mismatch, Policy, Reply, Verdict, extract};
+use super::{ClientInfo, Forward, Mismatch, Policy, Reply, Verdict, extract};
 use crate::config::{Action, Share};
 use crate::failure::Failure;
 use crate::message::Request;
@@ -33,7 +33,12 @@ pub enum Outcome {
 
 impl Policy {
     /// Rewrites `request` as [`Policy::decide`] would. Rate limits are not consulted.
-    pub fn explain(&self, request: &mut Request, client: &Client, now: SystemTime) -> Explanation {
+    pub fn explain(
+        &self,
+        request: &mut Request,
+        client: &ClientInfo,
+        now: SystemTime,
+    ) -> Explanation {
         let (mut decision, routed) = self.begin(request, client);
         let (index, client_ip) = (decision.route, decision.client_ip);
         let routes = &self.settings.routes;

@@ -16,7 +16,7 @@ pub const CLIENT_SUBJECT: &str = "X-Client-Subject";
 
 /// What a connection knows of its client.
 #[derive(Clone, Debug)]
-pub struct Client {
+pub struct ClientInfo {
     /// The socket's peer, or the source in its PROXY header.
     pub peer: IpAddr,
     /// May be left at zero unless `Policy::needs_local_port`.
@@ -25,10 +25,10 @@ pub struct Client {
     pub subject: Option<Box<str>>,
 }
 
-impl Client {
+impl ClientInfo {
     /// A client without TLS.
-    pub fn new(peer: IpAddr) -> Client {
-        Client {
+    pub fn new(peer: IpAddr) -> ClientInfo {
+        ClientInfo {
             peer,
             local_port: 0,
             tls: false,
@@ -54,7 +54,7 @@ impl Trusted {
 
     /// Each proxy appends its own peer to `X-Forwarded-For`, so the list is believed from the
     /// right, for as long as whoever wrote an entry is trusted.
-    pub fn identify(&self, fields: &Fields, client: &Client) -> Decision {
+    pub fn identify(&self, fields: &Fields, client: &ClientInfo) -> Decision {
         let mut ip = client.peer.to_canonical();
         if !self.contains(ip) {
             return Decision::new(ip, client.tls, false);
@@ -81,7 +81,7 @@ fn parse_hop(text: &[u8]) -> Option<IpAddr> {
 }
 
 /// Drops the claims that this peer may not make, and adds the proxy's own.
-pub(super) fn announce(fields: &mut Fields, client: &Client, via_proxy: bool) {
+pub(super) fn announce(fields: &mut Fields, client: &ClientInfo, via_proxy: bool) {
     // Looking costs less than `retain`, and most requests have nothing to drop.
     if fields.names().any(is_claim) {
         fields.retain(|name| !is_claim(name) || (via_proxy && may_be_relayed(name)));

@@ -28,7 +28,7 @@ use rand::Rng;
 pub use decision::{Decision, Forward, Verdict};
 pub use explain::{Explanation, Outcome};
 pub use extract::balancing_keys;
-pub use forwarded::{CLIENT_SUBJECT, Client};
+pub use forwarded::{CLIENT_SUBJECT, ClientInfo};
 pub use reply::{Reply, status};
 pub use router::Mismatch;
 
@@ -82,7 +82,7 @@ impl Policy {
         }
     }
 
-    /// Whether anything reads [`Client::local_port`].
+    /// Whether anything reads [`ClientInfo::local_port`].
     pub fn needs_local_port(&self) -> bool {
         self.needs_local_port
     }
@@ -103,7 +103,7 @@ impl Policy {
     pub fn decide(
         &self,
         request: &mut Request,
-        client: &Client,
+        client: &ClientInfo,
         now: Time,
         wall_clock: impl FnOnce() -> SystemTime,
         rng: &mut impl Rng,
@@ -178,7 +178,7 @@ impl Policy {
     }
 
     /// Finds the client and the route, and changes nothing.
-    fn begin(&self, request: &mut Request, client: &Client) -> (Decision, Result<(), Failure>) {
+    fn begin(&self, request: &mut Request, client: &ClientInfo) -> (Decision, Result<(), Failure>) {
         let mut decision = self.trusted.identify(&request.fields, client);
         let routed = extract::check_host(request)
             .and_then(|()| self.router.route(&self.settings.routes, request));
@@ -195,7 +195,7 @@ impl Policy {
         &self,
         mut decision: Decision,
         request: &mut Request,
-        client: &Client,
+        client: &ClientInfo,
         now: Time,
         wall_clock: impl FnOnce() -> SystemTime,
         turn: fn(&Splits, usize) -> u64,

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use smallvec::SmallVec;
 
-use super::{Client, Decision, extract, forwarded, path};
+use super::{ClientInfo, Decision, extract, forwarded, path};
 use crate::config::{Action, Frontend, HeaderRules, PathMatch, Piece, Template, Variable};
 use crate::failure::{Failure, Reason};
 use crate::message::{Fields, Request, Span};
@@ -16,12 +16,16 @@ pub(super) type Layers<'a> = [Option<&'a HeaderRules>; 2];
 /// What a template's placeholders stand for.
 pub(super) struct Variables<'a> {
     request: &'a Request,
-    client: &'a Client,
+    client: &'a ClientInfo,
     decision: &'a Decision,
 }
 
 impl<'a> Variables<'a> {
-    pub fn new(request: &'a Request, client: &'a Client, decision: &'a Decision) -> Variables<'a> {
+    pub fn new(
+        request: &'a Request,
+        client: &'a ClientInfo,
+        decision: &'a Decision,
+    ) -> Variables<'a> {
         Variables {
             request,
             client,

@@ -3,30 +3,34 @@
 use std::borrow::Cow;
 
 use crate::failure::{Failure, Reason};
-use crate::net::Broken;
+use crate::net::TransportError;
 
-pub fn client(broken: Broken) -> Failure {
-    let reason = match broken {
-        Broken::Closed | Broken::Io(_) | Broken::Refused => Reason::ClientGone,
-        Broken::Malformed(_) => Reason::BadRequest,
-        Broken::HeadTooLarge(_) => Reason::HeadersTooLarge,
-        Broken::BodyTooLarge => Reason::BodyTooLarge,
+pub fn client(error: TransportError) -> Failure {
+    let reason = match error {
+        TransportError::Closed | TransportError::Io(_) | TransportError::Refused => {
+            Reason::ClientGone
+        }
+        TransportError::Malformed(_) => Reason::BadRequest,
+        TransportError::HeadTooLarge(_) => Reason::HeadersTooLarge,
+        TransportError::BodyTooLarge => Reason::BodyTooLarge,
     };
-    Failure::new(reason, cause(broken))
+    Failure::new(reason, cause(error))
 }
 
-pub fn backend(broken: Broken) -> Failure {
-    let reason = match broken {
-        Broken::Closed | Broken::Io(_) | Broken::Refused => Reason::BackendClosed,
-        Broken::Malformed(_) | Broken::HeadTooLarge(_) | Broken::BodyTooLarge => {
-            Reason::BadResponse
+pub fn backend(error: TransportError) -> Failure {
+    let reason = match error {
+        TransportError::Closed | TransportError::Io(_) | TransportError::Refused => {
+            Reason::BackendClosed
         }
+        TransportError::Malformed(_)
+        | TransportError::HeadTooLarge(_)
+        | TransportError::BodyTooLarge => Reason::BadResponse,
     };
-    Failure::new(reason, cause(broken))
+    Failure::new(reason, cause(error))
 }
 
 pub fn hung_up() -> Failure {
-    client(Broken::Closed)
+    client(TransportError::Closed)
 }
 
 pub fn late_head() -> Failure {
@@ -40,9 +44,9 @@ pub fn deadline() -> Failure {
     Failure::new(Reason::Deadline, "the deadline passed")
 }
 
-fn cause(broken: Broken) -> Cow<'static, str> {
-    match broken {
-        Broken::Malformed(text) | Broken::HeadTooLarge(text) => text.into(),
+fn cause(error: TransportError) -> Cow<'static, str> {
+    match error {
+        TransportError::Malformed(text) | TransportError::HeadTooLarge(text) => text.into(),
         other => other.to_string().into(),
     }
 }

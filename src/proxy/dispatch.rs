@@ -6,20 +6,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::account::Account;
-use super::visitor::Visitor;
-use super::{Dialect, Site, Upstream, View, blame};
+use super::client::ClientConnection;
+use super::record::RequestRecord;
+use super::{ConnectOptions, FrontendSnapshot, WorkerFrontend, WorkerPool, blame};
 use crate::balance::{self, Acquired, Backend, Lease, Ticket, Tried};
 use crate::failure::{Failure, Reason, Side};
 use crate::net::proxy_protocol::{self, Addresses};
-use crate::net::{Alarm, Stream, clock};
+use crate::net::{Stream, Timer, clock};
 use crate::policy::Forward;
 use crate::time::Time;
 use crate::upstream;
 
 /// A client that is waiting for a backend.
 pub trait Waiter {
-    fn alarm(&mut self) -> &mut Alarm;
+    fn timer(&mut self) -> &mut Timer;
 
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }
@@ -32,10 +32,10 @@ pub struct Keys<'a> {
 }
 
 pub struct Dispatch<'a> {
-    site: &'a Site,
-    pub upstream: &'a Upstream,
+    frontend: &'a WorkerFrontend,
+    pub upstream: &'a WorkerPool,
     pub forward: &'a Forward,
-    pub account: &'a mut Account,
+    pub record: &'a mut RequestRecord,
     /// What the PROXY header says, if the pool sends one.
     pub announced: Option<Addresses>,
     tried: Tried,
@@ -47,26 +47,26 @@ pub struct Dispatch<'a> {
 
 impl<'a> Dispatch<'a> {
     pub fn new(
-        visitor: &'a Visitor,
-        view: &'a View,
+        conn: &'a ClientConnection,
+        snapshot: &'a FrontendSnapshot,
         forward: &'a Forward,
-        account: &'a mut Account,
+        record: &'a mut RequestRecord,
     ) -> Self {
-        let upstream = view.upstream(forward.pool);
-        account.pool = Some(forward.pool);
+        let upstream = snapshot.upstream(forward.pool);
+        record.pool = Some(forward.pool);
         Dispatch {
-            site: &visitor.site,
+            frontend: &conn.frontend,
             announced: upstream
                 .plan
                 .settings
                 .proxy_protocol
-                .and_then(|_| visitor.addresses()),
+                .and_then(|_| conn.addresses()),
             tried: Tried::new(),
-            began: account.opened,
+            began: record.opened,
             uploaded: Time::ZERO,
             upstream,
             forward,
-            account,
+            record,
         }
     }
 
@@ -77,29 +77,29 @@ impl<'a> Dispatch<'a> {
         keys: Keys<'_>,
     ) -> Result<Lease, Failure> {
         let request = balance::Request {
-            client: self.account.client,
+            client: self.record.client,
             hash_key: keys.hash,
             sticky_key: keys.sticky,
             priority: self.forward.priority,
             deadline: self.forward.deadline,
             tried: &self.tried,
         };
-        let acquired = self
-            .upstream
-            .handle
-            .acquire(&request, self.began, &mut *self.site.rng());
+        let acquired =
+            self.upstream
+                .handle
+                .acquire(&request, self.began, &mut *self.frontend.rng());
         let lease = match acquired {
             Acquired::Lease(lease) => lease,
             Acquired::Queued(ticket) => Box::pin(self.queue(waiter, ticket)).await?,
             Acquired::Refused(failure) => return Err(failure),
         };
         if self.tried.contains(lease.backend().id()) {
-            let pause = balance::backoff(self.tried.len(), &mut *self.site.rng());
+            let pause = balance::backoff(self.tried.len(), &mut *self.frontend.rng());
             Box::pin(self.wait(waiter, self.began + pause, std::future::pending::<()>())).await?;
             self.began = clock::now();
         }
-        if self.site.log().enabled() {
-            self.account.backend = Some(lease.backend().clone());
+        if self.frontend.log().enabled() {
+            self.record.backend = Some(lease.backend().clone());
         }
         Ok(lease)
     }
@@ -114,7 +114,7 @@ impl<'a> Dispatch<'a> {
             .wait(waiter, expires, poll_fn(|cx| ticket.poll(cx, clock::now())))
             .await;
         let joined = std::mem::replace(&mut self.began, clock::now());
-        self.account.waiting += self.began.since(joined);
+        self.record.waiting += self.began.since(joined);
         self.upstream.counters.queue_wait(self.began.since(joined));
         answer?.unwrap_or_else(|| Err(ticket.expire()))
     }
@@ -138,16 +138,26 @@ impl<'a> Dispatch<'a> {
         })
     }
 
-    pub fn dialect(&self) -> Arc<Dialect> {
-        self.upstream.plan.latest_dialect.load_full()
+    pub fn connect_options(&self) -> Arc<ConnectOptions> {
+        self.upstream.plan.latest_connect_options.load_full()
     }
 
     /// A new connection, with the dialect's PROXY header and TLS.
-    pub async fn dial(&self, backend: &Backend, dialect: &Dialect) -> Result<Stream, Failure> {
+    pub async fn dial(
+        &self,
+        backend: &Backend,
+        connect_options: &ConnectOptions,
+    ) -> Result<Stream, Failure> {
         let announce = |version| proxy_protocol::encode(version, self.announced);
-        let preamble = dialect.proxy_protocol.map(announce).unwrap_or_default();
+        let preamble = connect_options
+            .proxy_protocol
+            .map(announce)
+            .unwrap_or_default();
         let keepalive = self.upstream.plan.settings.tcp_keepalive;
-        let tls = dialect.tls.as_ref().map(|tls| (tls, backend.host()));
+        let tls = connect_options
+            .tls
+            .as_ref()
+            .map(|tls| (tls, backend.host()));
         let dial = async |address: &_| upstream::dial(address, keepalive, &preamble, tls).await;
         upstream::at_either_address(backend, dial).await
     }
@@ -155,7 +165,7 @@ impl<'a> Dispatch<'a> {
     /// Holds a passed deadline against a backend that was waited for since `since`, if that was most
     /// of the time. Not so in gRPC, where the client may have chosen the deadline.
     pub fn blame_for_deadline(&self, mut failure: Failure, since: Time) -> Failure {
-        let had_most = self.forward.deadline.since(since) > since.since(self.account.opened);
+        let had_most = self.forward.deadline.since(since) > since.since(self.record.opened);
         if failure.reason == Reason::Deadline && had_most && !self.forward.grpc {
             failure.side = Side::Backend;
         }
@@ -178,7 +188,7 @@ impl<'a> Dispatch<'a> {
             if let Poll::Ready(done) = work.as_mut().poll(cx) {
                 return Poll::Ready(Ok(Some(done)));
             }
-            let passed = waiter.alarm().poll(cx, until.min(deadline));
+            let passed = waiter.timer().poll(cx, until.min(deadline));
             passed.map(|()| {
                 if until < deadline {
                     Ok(None)
@@ -194,7 +204,7 @@ impl<'a> Dispatch<'a> {
     pub fn answered(&mut self) -> (Duration, Time) {
         let now = clock::now();
         let latency = now.since(self.began);
-        self.account.at_backend = Some(latency);
+        self.record.at_backend = Some(latency);
         self.upstream.counters.backend_response(latency);
         (self.latency(now), now)
     }
@@ -207,8 +217,8 @@ impl<'a> Dispatch<'a> {
     pub fn report(&mut self, lease: &mut Lease, failure: &Failure) {
         let now = clock::now();
         lease.failed(failure, self.latency(now), now);
-        self.account.backend = Some(lease.backend().clone());
-        self.account.at_backend.get_or_insert(now.since(self.began));
+        self.record.backend = Some(lease.backend().clone());
+        self.record.at_backend.get_or_insert(now.since(self.began));
     }
 
     /// Whether the pool's `retries` and budget allow another attempt after this one.
@@ -219,13 +229,13 @@ impl<'a> Dispatch<'a> {
             now < self.forward.deadline && self.upstream.handle.try_retry(&self.tried, now);
         if allowed {
             self.count_retry();
-            (self.began, self.uploaded, self.account.at_backend) = (now, now, None);
+            (self.began, self.uploaded, self.record.at_backend) = (now, now, None);
         }
         allowed
     }
 
     pub fn count_retry(&mut self) {
-        self.account.retries += 1;
+        self.record.retries += 1;
         self.upstream.counters.retry();
     }
 }

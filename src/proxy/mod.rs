@@ -1,21 +1,21 @@
 //! The flow of an HTTP exchange, a TCP session and a UDP datagram.
 
-mod account;
 mod blame;
+mod client;
+mod direction;
 mod dispatch;
-mod flow;
+mod frontend;
 mod http;
 mod occupancy;
 mod plan;
-mod roster;
-mod site;
+mod record;
+mod tasks;
 mod tcp;
 mod tunnel;
 pub mod udp;
-mod visitor;
 mod worker;
 
-pub use occupancy::{Gate, Occupancy, Permit};
-pub use plan::{Dialect, FrontendPlan, PoolPlan, Snapshot};
-pub use site::{Site, Upstream, View};
+pub use frontend::{FrontendSnapshot, WorkerFrontend, WorkerPool};
+pub use occupancy::{ConnectionCount, ConnectionLimiter, Permit};
+pub use plan::{ConnectOptions, FrontendPlan, PoolPlan, Snapshot};
 pub use worker::Worker;

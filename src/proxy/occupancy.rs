@@ -8,9 +8,9 @@ use crossbeam_utils::CachePadded;
 
 /// A number of open connections, shared between threads.
 #[derive(Clone, Debug, Default)]
-pub struct Occupancy(Arc<CachePadded<AtomicUsize>>);
+pub struct ConnectionCount(Arc<CachePadded<AtomicUsize>>);
 
-impl Occupancy {
+impl ConnectionCount {
     pub fn get(&self) -> usize {
         self.0.load(Relaxed)
     }
@@ -20,18 +20,18 @@ impl Occupancy {
 /// connections are handed over.
 #[derive(Debug)]
 #[repr(align(128))]
-pub struct Gate {
-    frontend: Occupancy,
-    worker: Occupancy,
+pub struct ConnectionLimiter {
+    frontend: ConnectionCount,
+    worker: ConnectionCount,
 }
 
-impl Gate {
-    pub fn new(frontend: Occupancy, worker: Occupancy) -> Arc<Gate> {
-        Arc::new(Gate { frontend, worker })
+impl ConnectionLimiter {
+    pub fn new(frontend: ConnectionCount, worker: ConnectionCount) -> Arc<ConnectionLimiter> {
+        Arc::new(ConnectionLimiter { frontend, worker })
     }
 
     /// A place, unless the frontend has `limit` connections already.
-    pub fn enter(self: &Arc<Gate>, limit: usize) -> Option<Permit> {
+    pub fn enter(self: &Arc<ConnectionLimiter>, limit: usize) -> Option<Permit> {
         let one_more = |open| (open < limit).then_some(open + 1);
         self.frontend
             .0
@@ -44,7 +44,7 @@ impl Gate {
 
 /// A connection's place under its frontend's `max_connections` and in its worker's load.
 #[derive(Debug)]
-pub struct Permit(Arc<Gate>);
+pub struct Permit(Arc<ConnectionLimiter>);
 
 impl Drop for Permit {
     fn drop(&mut self) {
@@ -59,8 +59,9 @@ mod tests {
 
     #[test]
     fn workers_share_a_frontends_limit_and_count_their_own_load() {
-        let [frontend, first, second] = [(); 3].map(|()| Occupancy::default());
-        let gates = [&first, &second].map(|load| Gate::new(frontend.clone(), load.clone()));
+        let [frontend, first, second] = [(); 3].map(|()| ConnectionCount::default());
+        let gates =
+            [&first, &second].map(|load| ConnectionLimiter::new(frontend.clone(), load.clone()));
         let held = [gates[0].enter(2), gates[1].enter(2)];
         assert!(gates[0].enter(2).is_none());
         assert_eq!([frontend.get(), first.get(), second.get()], [2, 1, 1]);

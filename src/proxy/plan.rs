@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-use super::Occupancy;
+use super::ConnectionCount;
 use crate::net::tls::{Connector, Terminator};
 use crate::policy::Policy;
 use crate::telemetry::{FrontendMetrics, PoolMetrics};
@@ -23,23 +23,23 @@ pub struct FrontendPlan {
     pub policy: Policy,
     pub tls: Option<Terminator>,
     pub metrics: Arc<FrontendMetrics>,
-    pub occupancy: Occupancy,
+    pub connections: ConnectionCount,
     pub max_connections: usize,
 }
 
 pub struct PoolPlan {
     pub settings: Arc<config::Pool>,
     pub balance: Arc<balance::Pool>,
-    pub dialect: Arc<Dialect>,
+    pub connect_options: Arc<ConnectOptions>,
     /// The dialect of the pool's present backends, which a request that began before a reload gets too.
-    pub latest_dialect: Arc<ArcSwap<Dialect>>,
+    pub latest_connect_options: Arc<ArcSwap<ConnectOptions>>,
     pub probe_tls: Option<Connector>,
     pub metrics: Arc<PoolMetrics>,
 }
 
 /// How a pool's backends are spoken to. Connections in equal dialects can stand in for each other.
 #[derive(PartialEq)]
-pub struct Dialect {
+pub struct ConnectOptions {
     pub protocol: config::BackendProtocol,
     pub proxy_protocol: Option<config::ProxyProtocol>,
     pub tls: Option<Connector>,

@@ -3,20 +3,20 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
-use super::View;
-use super::account::Account;
+use super::FrontendSnapshot;
+use super::client::{ClientConnection, HandshakeError};
 use super::dispatch::{Dispatch, Keys, Waiter};
+use super::record::RequestRecord;
 use super::tunnel::Tunnel;
-use super::visitor::{Unserved, Visitor};
 use crate::balance::Lease;
 use crate::failure::{Failure, Reason, Side};
-use crate::net::{Alarm, Stream, clock};
+use crate::net::{Stream, Timer, clock};
 
-struct Session {
-    visitor: Visitor,
+struct TcpSession {
+    conn: ClientConnection,
     client: Stream,
-    alarm: Alarm,
-    account: Account,
+    timer: Timer,
+    record: RequestRecord,
 }
 
 struct Relay {
@@ -25,22 +25,22 @@ struct Relay {
     tunnel: Tunnel,
 }
 
-pub fn spawn(visitor: Visitor, client: Stream) {
-    let (seat, view) = (visitor.site.enrol(), visitor.site.view());
-    let account = Account::open(visitor.client.peer, visitor.active_at.get());
-    let mut session = Session {
-        visitor,
+pub fn spawn(conn: ClientConnection, client: Stream) {
+    let (task, snapshot) = (conn.frontend.register(), conn.frontend.snapshot());
+    let record = RequestRecord::open(conn.client.peer, conn.active_at.get());
+    let mut session = TcpSession {
+        conn,
         client,
-        alarm: Alarm::default(),
-        account,
+        timer: Timer::default(),
+        record,
     };
     tokio::task::spawn_local(async move {
-        seat.take().await;
+        task.take().await;
         // Boxed, so that a quiet session doesn't keep the memory that opening it took.
-        let mut relay = match Box::pin(session.open(&view)).await {
+        let mut relay = match Box::pin(session.open(&snapshot)).await {
             Ok(relay) => relay,
-            Err(Unserved::Silent) => return,
-            Err(Unserved::Failed(failure)) => return session.refuse(&view, &failure),
+            Err(HandshakeError::Silent) => return,
+            Err(HandshakeError::Failed(failure)) => return session.refuse(&snapshot, &failure),
         };
         let result = poll_fn(|cx| {
             let Relay {
@@ -51,52 +51,59 @@ pub fn spawn(visitor: Visitor, client: Stream) {
             tunnel.poll(
                 cx,
                 (&mut session.client, backend),
-                &mut session.alarm,
+                &mut session.timer,
                 lease,
             )
         });
         let failure = result.await.err();
-        session.close(&view, &relay, failure);
+        session.close(&snapshot, &relay, failure);
     });
 }
 
-impl Session {
-    async fn open(&mut self, view: &View) -> Result<Relay, Unserved> {
-        let Session {
-            visitor,
+impl TcpSession {
+    async fn open(&mut self, snapshot: &FrontendSnapshot) -> Result<Relay, HandshakeError> {
+        let TcpSession {
+            conn,
             client,
-            alarm,
-            account,
+            timer,
+            record,
         } = self;
-        let policy = &view.plan.policy;
-        let greeted = visitor
-            .greet(view, client, alarm, policy.needs_server_name())
+        let policy = &snapshot.plan.policy;
+        let handshaken = conn
+            .handshake(snapshot, client, timer, policy.needs_server_name())
             .await;
-        account.client = visitor.client.peer;
-        let server_name = greeted?;
-        if view.needs_local_address {
-            visitor.learn_local_address(client);
+        record.client = conn.client.peer;
+        let server_name = handshaken?;
+        if snapshot.needs_local_address {
+            conn.learn_local_address(client);
         }
-        account.opened = clock::now();
+        record.opened = clock::now();
         let (route, forward) =
-            policy.decide_stream(server_name.as_deref(), account.client, account.opened);
-        account.route = Some(route);
+            policy.decide_stream(server_name.as_deref(), record.client, record.opened);
+        record.route = Some(route);
         let forward = forward?;
 
-        let mut dispatch = Dispatch::new(visitor, view, &forward, account);
-        let mut waiter = Waiting { client, alarm };
+        let mut dispatch = Dispatch::new(conn, snapshot, &forward, record);
+        let mut waiter = Waiting { client, timer };
         loop {
             let mut lease = dispatch.lease(&mut waiter, Keys::default()).await?;
-            let (backend, dialect) = (lease.backend(), dispatch.dialect());
+            let (backend, connect_options) = (lease.backend(), dispatch.connect_options());
             match dispatch
-                .connect(&mut waiter, backend, dispatch.dial(backend, &dialect))
+                .connect(
+                    &mut waiter,
+                    backend,
+                    dispatch.dial(backend, &connect_options),
+                )
                 .await
             {
                 Ok(backend) => {
                     let (latency, now) = dispatch.answered();
                     lease.succeeded(latency, now);
-                    let tunnel =
-                        Tunnel::new(now, view.plan.settings.timeouts.stall, forward.stream_idle);
+                    let tunnel = Tunnel::new(
+                        now,
+                        snapshot.plan.settings.timeouts.stall,
+                        forward.stream_idle,
+                    );
                     return Ok(Relay {
                         backend,
                         lease,
@@ -113,35 +120,35 @@ impl Session {
         }
     }
 
-    fn refuse(&mut self, view: &View, failure: &Failure) {
+    fn refuse(&mut self, snapshot: &FrontendSnapshot, failure: &Failure) {
         let is_probe = failure.reason == Reason::ClientGone && self.client.input.is_empty();
         if !is_probe {
-            self.account
-                .close(&self.visitor.site, view, None, Some(failure));
+            self.record
+                .close(&self.conn.frontend, snapshot, None, Some(failure));
         }
     }
 
-    fn close(&mut self, view: &View, relay: &Relay, failure: Option<Failure>) {
-        let account = &mut self.account;
-        relay.tunnel.settle(account, &relay.lease);
-        let is_probe = account.bytes_in == 0
-            && failure.as_ref().map_or(account.bytes_out == 0, |failure| {
+    fn close(&mut self, snapshot: &FrontendSnapshot, relay: &Relay, failure: Option<Failure>) {
+        let record = &mut self.record;
+        relay.tunnel.add_to_record(record, &relay.lease);
+        let is_probe = record.bytes_in == 0
+            && failure.as_ref().map_or(record.bytes_out == 0, |failure| {
                 failure.reason == Reason::ClientGone
             });
         if !is_probe {
-            account.close(&self.visitor.site, view, None, failure.as_ref());
+            record.close(&self.conn.frontend, snapshot, None, failure.as_ref());
         }
     }
 }
 
 struct Waiting<'a> {
     client: &'a mut Stream,
-    alarm: &'a mut Alarm,
+    timer: &'a mut Timer,
 }
 
 impl Waiter for Waiting<'_> {
-    fn alarm(&mut self) -> &mut Alarm {
-        self.alarm
+    fn timer(&mut self) -> &mut Timer {
+        self.timer
     }
 
     /// Only a reset counts: a client that has closed its sending half may still want the reply.

@@ -6,12 +6,12 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::account::Account;
 use super::blame;
-use super::flow::{Direction, State, Timeout};
+use super::direction::{Direction, State, Timeout};
+use super::record::RequestRecord;
 use crate::balance::Lease;
 use crate::failure::Failure;
-use crate::net::{Alarm, End, Sink, Stream};
+use crate::net::{End, Sink, Stream, Timer};
 use crate::time::Time;
 
 pub struct Tunnel {
@@ -32,20 +32,20 @@ impl Tunnel {
     }
 
     /// Adds what has passed to `account`.
-    pub fn settle(&self, account: &mut Account, lease: &Lease) {
-        account.bytes_in += self.up.moved();
-        account.bytes_out += self.down.moved();
-        account.backend = Some(lease.backend().clone());
+    pub fn add_to_record(&self, record: &mut RequestRecord, lease: &Lease) {
+        record.bytes_in += self.up.moved();
+        record.bytes_out += self.down.moved();
+        record.backend = Some(lease.backend().clone());
     }
 
     pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
         ends: (&mut Stream, &mut Stream),
-        alarm: &mut Alarm,
+        timer: &mut Timer,
         lease: &Lease,
     ) -> Poll<Result<(), Failure>> {
-        self.relay(cx, ends, alarm, lease)
+        self.relay(cx, ends, timer, lease)
             .map_err(Failure::after_sending)
     }
 
@@ -53,7 +53,7 @@ impl Tunnel {
         &mut self,
         cx: &mut Context<'_>,
         (client, backend): (&mut Stream, &mut Stream),
-        alarm: &mut Alarm,
+        timer: &mut Timer,
         lease: &Lease,
     ) -> Poll<Result<(), Failure>> {
         // Both run before either fails: a peer's last words often come just ahead of its reset.
@@ -62,20 +62,20 @@ impl Tunnel {
         client.unfinished = self.down.state != State::Done;
         backend.unfinished = self.up.state != State::Done;
         match (up, down) {
-            (Err((End::Source, broken)), _) | (_, Err((End::Sink, broken))) => {
+            (Err((End::Source, error)), _) | (_, Err((End::Sink, error))) => {
                 let _ = Sink::poll_flush(backend, cx);
                 backend.unfinished = true;
-                return Poll::Ready(Err(blame::client(broken)));
+                return Poll::Ready(Err(blame::client(error)));
             }
-            (Err((End::Sink, broken)), _) | (_, Err((End::Source, broken))) => {
+            (Err((End::Sink, error)), _) | (_, Err((End::Source, error))) => {
                 let _ = Sink::poll_flush(client, cx);
                 client.unfinished = true;
-                return Poll::Ready(Err(blame::backend(broken)));
+                return Poll::Ready(Err(blame::backend(error)));
             }
             (Ok(()), Ok(())) if client.unfinished || backend.unfinished => {}
             (Ok(()), Ok(())) => return Poll::Ready(Ok(())),
         }
-        let stirred_at = self.up.stirred_at.max(self.down.stirred_at);
+        let last_progress = self.up.last_progress.max(self.down.last_progress);
         let timeouts = [
             (
                 self.down.stalls_at(End::Sink, self.stall),
@@ -85,8 +85,8 @@ impl Tunnel {
                 self.up.stalls_at(End::Sink, self.stall),
                 Timeout::BackendTakesNothing,
             ),
-            (stirred_at.deadline(self.idle), Timeout::TunnelIdle),
+            (last_progress.deadline(self.idle), Timeout::TunnelIdle),
         ];
-        Timeout::poll_first(cx, alarm, lease, timeouts).map(Err)
+        Timeout::poll_first(cx, timer, lease, timeouts).map(Err)
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 use rand::rngs::SmallRng;
 
-use super::roster::Roster;
-use super::{PoolPlan, Site, Snapshot, Upstream, View};
+use super::tasks::TaskRegistry;
+use super::{FrontendSnapshot, PoolPlan, Snapshot, WorkerFrontend, WorkerPool};
 use crate::net::{self, clock};
 use crate::telemetry::AccessWriter;
 
@@ -17,16 +17,16 @@ const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_SWEEP: u64 = 5;
 
 /// What all of a worker's sites use.
-pub(super) struct Commons {
-    pub roster: Rc<Roster>,
+pub(super) struct WorkerShared {
+    pub tasks: Rc<TaskRegistry>,
     pub log: AccessWriter,
     pub rng: RefCell<SmallRng>,
 }
 
 pub struct Worker {
-    commons: Rc<Commons>,
-    sites: RefCell<HashMap<String, Rc<Site>>>,
-    upstreams: RefCell<Rc<[Upstream]>>,
+    shared: Rc<WorkerShared>,
+    frontends: RefCell<HashMap<String, Rc<WorkerFrontend>>>,
+    upstreams: RefCell<Rc<[WorkerPool]>>,
 }
 
 impl Worker {
@@ -34,46 +34,46 @@ impl Worker {
     pub fn new(log: AccessWriter) -> Rc<Worker> {
         let rng = RefCell::new(rand::make_rng());
         let worker = Rc::new(Worker {
-            commons: Rc::new(Commons {
-                roster: Rc::default(),
+            shared: Rc::new(WorkerShared {
+                tasks: Rc::default(),
                 log,
                 rng,
             }),
-            sites: RefCell::default(),
+            frontends: RefCell::default(),
             upstreams: RefCell::default(),
         });
-        tokio::task::spawn_local(keep_house(Rc::downgrade(&worker)));
+        tokio::task::spawn_local(maintain(Rc::downgrade(&worker)));
         worker
     }
 
     /// Open connections follow `snapshot` from their next request on.
     pub fn apply(&self, snapshot: &Snapshot) {
         let upstreams = self.renew_upstreams(snapshot);
-        let mut removed = self.sites.take();
-        let mut sites = HashMap::default();
+        let mut removed = self.frontends.take();
+        let mut frontends = HashMap::default();
         for plan in &snapshot.frontends {
             let (name, protocol) = (&plan.settings.name, plan.settings.protocol);
-            let view = View::new(plan.clone(), upstreams.clone());
+            let current = FrontendSnapshot::new(plan.clone(), upstreams.clone());
             let kept = removed
                 .get(name)
-                .is_some_and(|site| site.view().plan.settings.protocol == protocol);
-            let site = match kept.then(|| removed.remove(name)).flatten() {
-                Some(site) => {
-                    site.show(view);
-                    site
+                .is_some_and(|frontend| frontend.snapshot().plan.settings.protocol == protocol);
+            let frontend = match kept.then(|| removed.remove(name)).flatten() {
+                Some(frontend) => {
+                    frontend.set_snapshot(current);
+                    frontend
                 }
-                None => Site::new(self.commons.clone(), view),
+                None => WorkerFrontend::new(self.shared.clone(), current),
             };
-            sites.insert(name.clone(), site);
+            frontends.insert(name.clone(), frontend);
         }
-        self.sites.replace(sites);
+        self.frontends.replace(frontends);
         if !removed.is_empty() {
-            removed.values().for_each(|site| site.close());
+            removed.values().for_each(|frontend| frontend.close());
             self.wake_all();
         }
     }
 
-    fn renew_upstreams(&self, snapshot: &Snapshot) -> Rc<[Upstream]> {
+    fn renew_upstreams(&self, snapshot: &Snapshot) -> Rc<[WorkerPool]> {
         let before = self.upstreams.take();
         let mut left: HashMap<_, _> = before
             .iter()
@@ -83,9 +83,9 @@ impl Worker {
             let name = &plan.settings.name;
             let alike = left
                 .get(name)
-                .is_some_and(|old| old.plan.dialect == plan.dialect);
+                .is_some_and(|old| old.plan.connect_options == plan.connect_options);
             let old = alike.then(|| left.remove(name)).flatten();
-            Upstream::new(
+            WorkerPool::new(
                 plan.clone(),
                 old.map_or_else(Rc::default, |old| old.connections.clone()),
             )
@@ -97,24 +97,27 @@ impl Worker {
     }
 
     /// The same site across reloads, for as long as the frontend keeps its name and protocol.
-    pub fn site(&self, frontend: &str) -> Option<Rc<Site>> {
-        self.sites.borrow().get(frontend).cloned()
+    pub fn frontend(&self, name: &str) -> Option<Rc<WorkerFrontend>> {
+        self.frontends.borrow().get(name).cloned()
     }
 
     /// Makes every connection look again at whether it has been cut or is to close.
     pub fn wake_all(&self) {
-        self.commons.roster.wake_all();
+        self.shared.tasks.wake_all();
     }
 
     /// Gives clients their last answers, and returns once no connection is left.
     pub async fn drain(&self) {
-        self.sites.borrow().values().for_each(|site| site.close());
+        self.frontends
+            .borrow()
+            .values()
+            .for_each(|frontend| frontend.close());
         self.wake_all();
-        self.commons.roster.emptied().await;
+        self.shared.tasks.emptied().await;
     }
 
     pub fn flush_log(&self) {
-        self.commons.log.flush();
+        self.shared.log.flush();
     }
 
     fn sweep(&self) {
@@ -129,7 +132,7 @@ impl Worker {
     }
 }
 
-async fn keep_house(worker: Weak<Worker>) {
+async fn maintain(worker: Weak<Worker>) {
     for tick in 0.. {
         tokio::time::sleep(TICK).await;
         let Some(worker) = worker.upgrade() else {

@@ -14,13 +14,13 @@ use socket2::{SockRef, Socket};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::workers::{Message, Peer, Station};
+use super::workers::{Message, Peer, WorkerContext};
 use crate::config::Protocol;
 use crate::failure::{Failure, Reason};
 use crate::net::listen::{BACKLOG, Listener};
 use crate::net::{Buffer, clock};
 use crate::policy::Reply;
-use crate::proxy::{Gate, Permit, Site};
+use crate::proxy::{ConnectionLimiter, Permit, WorkerFrontend};
 use crate::telemetry::Entry;
 use crate::time::Time;
 use crate::wire::http1;
@@ -40,7 +40,7 @@ const COMPARED_PER_WINDOW: u32 = 64;
 const WINDOW: Duration = Duration::from_millis(100);
 
 pub struct Acceptor {
-    door: Rc<Door>,
+    context: Rc<AcceptContext>,
     waiting: JoinSet<()>,
     window_end: Time,
     compared: u32,
@@ -48,22 +48,22 @@ pub struct Acceptor {
 }
 
 /// A frontend's entrance on this worker.
-struct Door {
-    station: Rc<Station>,
-    site: Rc<Site>,
-    gate: Arc<Gate>,
+struct AcceptContext {
+    worker: Rc<WorkerContext>,
+    frontend: Rc<WorkerFrontend>,
+    gate: Arc<ConnectionLimiter>,
 }
 
 impl Acceptor {
-    pub fn new(station: Rc<Station>, site: Rc<Site>) -> Acceptor {
-        let load = station.peers[station.index].load.clone();
-        let door = Door {
-            gate: Gate::new(site.view().plan.occupancy.clone(), load),
-            station,
-            site,
+    pub fn new(worker: Rc<WorkerContext>, frontend: Rc<WorkerFrontend>) -> Acceptor {
+        let load = worker.peers[worker.index].load.clone();
+        let context = AcceptContext {
+            gate: ConnectionLimiter::new(frontend.snapshot().plan.connections.clone(), load),
+            worker,
+            frontend,
         };
         Acceptor {
-            door: Rc::new(door),
+            context: Rc::new(context),
             waiting: JoinSet::new(),
             window_end: Time::ZERO,
             compared: 0,
@@ -98,36 +98,36 @@ impl Acceptor {
         let now = clock::now();
         if now >= self.next_complaint {
             self.next_complaint = now + COMPLAINT_INTERVAL;
-            let view = self.door.site.view();
-            let (frontend, reason) = (&*view.plan.settings.name, Reason::LocalResources.name());
+            let snapshot = self.context.frontend.snapshot();
+            let (frontend, reason) = (&*snapshot.plan.settings.name, Reason::LocalResources.name());
             tracing::error!(frontend, reason, %error, "cannot accept; clients wait in the queue");
         }
     }
 
     fn admit(&mut self, socket: TcpStream, peer: SocketAddr) {
         let compare = self.should_compare();
-        let door = &self.door;
-        if let Some(other) = compare.then(|| door.less_loaded()).flatten()
-            && let plan = &door.site.view().plan
-            && let gate = Gate::new(plan.occupancy.clone(), other.load.clone())
+        let context = &self.context;
+        if let Some(other) = compare.then(|| context.less_loaded()).flatten()
+            && let plan = &context.frontend.snapshot().plan
+            && let gate = ConnectionLimiter::new(plan.connections.clone(), other.load.clone())
             && let Some(permit) = gate.enter(plan.max_connections)
         {
             let connection = Message::Connection {
-                frontend: plan.settings.name.clone(),
+                name: plan.settings.name.clone(),
                 socket,
                 peer,
                 permit,
             };
             other.inbox.send(connection).ok();
-        } else if let Some(permit) = door.enter() {
-            serve(&door.site, socket, peer, permit);
+        } else if let Some(permit) = context.enter() {
+            serve(&context.frontend, socket, peer, permit);
         } else {
             self.wait_for_a_place(socket, peer);
         }
     }
 
     fn should_compare(&mut self) -> bool {
-        if self.door.station.peers.len() == 1 {
+        if self.context.worker.peers.len() == 1 {
             return false;
         }
         let now = clock::now();
@@ -141,27 +141,28 @@ impl Acceptor {
     fn wait_for_a_place(&mut self, socket: TcpStream, peer: SocketAddr) {
         while self.waiting.try_join_next().is_some() {}
         if self.waiting.len() >= MOST_WAITING {
-            return self.door.refuse(socket, peer);
+            return self.context.refuse(socket, peer);
         }
-        let door = self.door.clone();
+        let context = self.context.clone();
         self.waiting.spawn_local(async move {
             sleep(GRACE).await;
-            match door.enter() {
-                Some(permit) => serve(&door.site, socket, peer, permit),
-                None => door.refuse(socket, peer),
+            match context.enter() {
+                Some(permit) => serve(&context.frontend, socket, peer, permit),
+                None => context.refuse(socket, peer),
             }
         });
     }
 }
 
-impl Door {
+impl AcceptContext {
     fn enter(&self) -> Option<Permit> {
-        self.gate.enter(self.site.view().plan.max_connections)
+        self.gate
+            .enter(self.frontend.snapshot().plan.max_connections)
     }
 
     /// The worker with the fewest connections, if this one has over an eighth more.
     fn less_loaded(&self) -> Option<&Peer> {
-        let Station { peers, index, .. } = &*self.station;
+        let WorkerContext { peers, index, .. } = &*self.worker;
         let loads = peers.iter().map(|peer| (peer.load.get(), peer));
         let (least, peer) = loads.min_by_key(|(load, _)| *load)?;
         (peers[*index].load.get() > least + least / 8).then_some(peer)
@@ -169,12 +170,12 @@ impl Door {
 
     /// Plain HTTP gets a 503. Anything else gets a reset, which no client takes for an empty reply.
     fn refuse(&self, mut socket: TcpStream, peer: SocketAddr) {
-        let view = self.site.view();
-        let (plan, limit) = (&view.plan, view.plan.max_connections);
+        let snapshot = self.frontend.snapshot();
+        let (plan, limit) = (&snapshot.plan, snapshot.plan.max_connections);
         let cause = format!("the frontend has its max_connections, {limit}");
         let failure = Failure::new(Reason::LocalResources, cause);
-        view.counters.failure(None, failure.reason);
-        self.site.log().write(&Entry {
+        snapshot.counters.failure(None, failure.reason);
+        self.frontend.log().write(&Entry {
             failure: Some(&failure),
             ..Entry::new(&plan.settings.name, peer.ip())
         });
@@ -195,6 +196,6 @@ impl Door {
 }
 
 /// Tasks contain their own panics. This covers the little that runs before a connection has one.
-pub fn serve(site: &Rc<Site>, socket: TcpStream, peer: SocketAddr, permit: Permit) {
-    catch_unwind(AssertUnwindSafe(|| site.serve(socket, peer, permit))).ok();
+pub fn serve(frontend: &Rc<WorkerFrontend>, socket: TcpStream, peer: SocketAddr, permit: Permit) {
+    catch_unwind(AssertUnwindSafe(|| frontend.serve(socket, peer, permit))).ok();
 }

@@ -27,34 +27,34 @@ pub enum Change {
     Upgrade,
 }
 
-pub struct Errand {
+pub struct Command {
     pub change: Change,
     pub answer: oneshot::Sender<Result<String, Error>>,
 }
 
 /// Where commands and signals come in.
 #[derive(Clone)]
-pub struct Desk {
+pub struct CommandSender {
     state: Arc<State>,
-    errands: mpsc::UnboundedSender<Errand>,
+    inbox: mpsc::UnboundedSender<Command>,
     /// Each caller holds a receiver.
     callers: watch::Sender<()>,
 }
 
-impl Desk {
-    pub fn new(state: Arc<State>) -> (Desk, mpsc::UnboundedReceiver<Errand>) {
-        let (errands, queue) = mpsc::unbounded_channel();
-        let desk = Desk {
+impl CommandSender {
+    pub fn new(state: Arc<State>) -> (CommandSender, mpsc::UnboundedReceiver<Command>) {
+        let (inbox, queue) = mpsc::unbounded_channel();
+        let commands = CommandSender {
             state,
-            errands,
+            inbox,
             callers: watch::Sender::new(()),
         };
-        (desk, queue)
+        (commands, queue)
     }
 
     pub async fn ask(&self, change: Change) -> Result<String, Error> {
         let (answer, answered) = oneshot::channel();
-        self.errands.send(Errand { change, answer }).ok();
+        self.inbox.send(Command { change, answer }).ok();
         let gone = |_| "that process is shutting down, and takes no more changes".into();
         answered.await.map_err(gone).flatten()
     }
@@ -70,9 +70,9 @@ impl Desk {
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let (desk, present) = (self.clone(), self.callers.subscribe());
+            let (commands, present) = (self.clone(), self.callers.subscribe());
             // A command that has left needs no answer.
-            spawn_local(async move { drop((desk.attend(Caller(stream)).await, present)) });
+            spawn_local(async move { drop((commands.attend(Caller(stream)).await, present)) });
         }
     }
 

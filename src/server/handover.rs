@@ -50,16 +50,16 @@ struct GroupEntry {
 }
 
 /// The old process's side.
-pub struct Bequest {
+pub struct Handover {
     bindings: Arc<[Binding]>,
     control: Option<ControlSocket>,
     snapshot: Arc<Snapshot>,
     answers: Answers,
 }
 
-impl Bequest {
-    pub(super) fn new(server: &Server) -> Bequest {
-        Bequest {
+impl Handover {
+    pub(super) fn new(server: &Server) -> Handover {
+        Handover {
             bindings: server.bindings.clone(),
             control: server.control.clone(),
             snapshot: server.snapshot.clone(),

@@ -42,7 +42,7 @@ use crate::upstream::dns::Names;
 use crate::upstream::probe::Probes;
 use capacity::Descriptors;
 pub use changes::counted;
-use commands::{Change, Desk, Errand};
+use commands::{Change, Command, CommandSender};
 pub use error::Error;
 use handover::Inheritance;
 use listeners::{Binding, Owner};
@@ -99,8 +99,8 @@ struct Server {
     control: Option<ControlSocket>,
     /// Accepting on the control socket.
     reception: JoinSet<()>,
-    desk: Desk,
-    errands: mpsc::UnboundedReceiver<Errand>,
+    commands: CommandSender,
+    inbox: mpsc::UnboundedReceiver<Command>,
     stop: Stop,
 }
 
@@ -147,12 +147,12 @@ impl Server {
         let (workers, threads) = Workers::spawn(count, &logs, move || failing.fail()).await?;
         let control = commands::open_socket(&source, &config, inherited_control)?;
         let state = admin::State::new(logs.clone(), snapshot.clone(), names.problems());
-        let (desk, errands) = Desk::new(state.clone());
+        let (commands, inbox) = CommandSender::new(state.clone());
         let mut reception = JoinSet::new();
         if let Some(control) = &control {
-            reception.spawn_local(desk.clone().receive(control.listener()?));
+            reception.spawn_local(commands.clone().receive(control.listener()?));
         }
-        signals.route(&desk, &logs);
+        signals.route(&commands, &logs);
         spawn_local(tick_pools(state.clone()));
 
         let waking = workers.clone();
@@ -172,8 +172,8 @@ impl Server {
             admin: JoinSet::new(),
             control,
             reception,
-            desk,
-            errands,
+            commands,
+            inbox,
             stop,
         };
         server.state.set_ready(true);
@@ -196,8 +196,8 @@ impl Server {
                 () = self.names.changed() => self.follow_dns().await,
                 _ = file.tick(), if self.config.watch => self.follow_file().await,
                 _ = certificates.tick() => self.renew_certificates(),
-                Some(errand) = self.errands.recv() => {
-                    if let Some(ending) = self.carry_out(errand).await {
+                Some(command) = self.inbox.recv() => {
+                    if let Some(ending) = self.carry_out(command).await {
                         return ending;
                     }
                 }
@@ -205,7 +205,7 @@ impl Server {
         }
     }
 
-    async fn carry_out(&mut self, Errand { change, answer }: Errand) -> Option<Ending> {
+    async fn carry_out(&mut self, Command { change, answer }: Command) -> Option<Ending> {
         let outcome = match &change {
             Change::Reload => self.reload().await,
             Change::Preview => self.preview().await,

@@ -12,7 +12,7 @@ use crate::balance::{self, Member, Prepared};
 use crate::config::{self, Config};
 use crate::net::clock;
 use crate::policy::Policy;
-use crate::proxy::{Dialect, FrontendPlan, PoolPlan, Snapshot};
+use crate::proxy::{ConnectOptions, FrontendPlan, PoolPlan, Snapshot};
 use crate::telemetry::{FrontendMetrics, PoolMetrics};
 use crate::upstream::dns::Names;
 use crate::upstream::probe::Job;
@@ -32,7 +32,8 @@ impl Commits {
     pub fn apply(self) {
         for (plan, prepared) in self.0 {
             // First, so that no new backend is sent in the clear what it should get over TLS.
-            plan.latest_dialect.store(plan.dialect.clone());
+            plan.latest_connect_options
+                .store(plan.connect_options.clone());
             plan.balance.commit(prepared, clock::now());
         }
     }
@@ -54,7 +55,7 @@ pub fn build(
             policy: Policy::new(settings.clone(), old.map(|it| &it.policy)),
             tls,
             metrics: FrontendMetrics::new(settings.route_names(), old.map(|it| &*it.metrics)),
-            occupancy: old.map(|it| it.occupancy.clone()).unwrap_or_default(),
+            connections: old.map(|it| it.connections.clone()).unwrap_or_default(),
             max_connections: descriptors.max_connections(&settings),
             settings,
         })
@@ -82,33 +83,34 @@ fn pool(
     old: Option<&Arc<PoolPlan>>,
 ) -> Arc<PoolPlan> {
     let Connectors { traffic, probes } = tls;
-    let dialect = Arc::new(Dialect {
+    let connect_options = Arc::new(ConnectOptions {
         protocol: settings.protocol,
         proxy_protocol: settings.proxy_protocol,
         tls: traffic,
     });
-    let (balance, latest_dialect, metrics) = match old {
+    let (balance, latest_connect_options, metrics) = match old {
         Some(old)
-            if (&old.settings, &old.dialect, &old.probe_tls) == (&settings, &dialect, &probes) =>
+            if (&old.settings, &old.connect_options, &old.probe_tls)
+                == (&settings, &connect_options, &probes) =>
         {
             return old.clone();
         }
         Some(old) => (
             old.balance.clone(),
-            old.latest_dialect.clone(),
+            old.latest_connect_options.clone(),
             old.metrics.clone(),
         ),
         None => (
             balance::Pool::empty(settings.clone(), clock::now()),
-            Arc::new(ArcSwap::new(dialect.clone())),
+            Arc::new(ArcSwap::new(connect_options.clone())),
             PoolMetrics::new(&settings.name),
         ),
     };
     Arc::new(PoolPlan {
         settings,
         balance,
-        dialect,
-        latest_dialect,
+        connect_options,
+        latest_connect_options,
         probe_tls: probes,
         metrics,
     })

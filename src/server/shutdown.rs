@@ -23,8 +23,8 @@ pub enum Ending {
 impl Server {
     pub(super) async fn shut_down(mut self, ending: Ending) -> Result<(), Error> {
         // Those who wait for a change are told that it will not be made.
-        self.errands.close();
-        while self.errands.try_recv().is_ok() {}
+        self.inbox.close();
+        while self.inbox.try_recv().is_ok() {}
 
         let stop = self.stop.clone();
         let finished = tokio::select! {
@@ -41,7 +41,7 @@ impl Server {
         self.workers.order(Order::Exit).await;
         let threads = self.threads;
         blocking(|| threads.into_iter().for_each(|thread| drop(thread.join()))).await?;
-        timeout(LINGER, self.desk.is_unvisited()).await.ok();
+        timeout(LINGER, self.commands.is_unvisited()).await.ok();
         info!(pid = std::process::id(), "stopped");
         match stop.has_failed() {
             true => Err("a bug stopped a worker; the log has its place".into()),

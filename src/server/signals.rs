@@ -7,7 +7,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::spawn_local;
 
-use super::commands::{Change, Desk};
+use super::commands::{Change, CommandSender};
 use crate::telemetry::Logs;
 
 /// After a second signal, the logs get this long to be written, whatever else is stuck.
@@ -76,16 +76,18 @@ impl Signals {
         Ok((signals, stop))
     }
 
-    pub fn route(self, desk: &Desk, logs: &Logs) {
+    pub fn route(self, commands: &CommandSender, logs: &Logs) {
         let logs = logs.clone();
         on(self.reopen, async move || logs.reopen());
         for (signal, change) in [
             (self.reload, Change::Reload),
             (self.upgrade, Change::Upgrade),
         ] {
-            let desk = desk.clone();
+            let commands = commands.clone();
             // The server logs the outcome.
-            on(signal, async move || drop(desk.ask(change.clone()).await));
+            on(signal, async move || {
+                drop(commands.ask(change.clone()).await)
+            });
         }
     }
 }

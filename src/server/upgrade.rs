@@ -12,7 +12,7 @@
 use std::io::{self, BufReader, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::process;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -22,8 +22,8 @@ use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
-use super::commands::{Change, Errand};
-use super::handover::{Bequest, Inheritance};
+use super::commands::{Change, Command};
+use super::handover::{Handover, Inheritance};
 use super::{Error, Server, blocking, notify};
 use crate::admin::control::{receive, send};
 
@@ -45,7 +45,7 @@ impl Server {
     pub(super) async fn upgrade(&mut self) -> Result<String, Error> {
         let old = std::process::id();
         info!("upgrading");
-        let bequest = Bequest::new(self);
+        let bequest = Handover::new(self);
         let outcome = match old {
             1 => Err("this is process 1, whose exit would end the container".into()),
             _ => blocking(|| start_successor(bequest)).await.flatten(),
@@ -68,7 +68,7 @@ impl Server {
 
     /// What was asked during the upgrade was meant for the service, not for one process.
     fn pass_on_signals(&mut self, successor: Pid) {
-        while let Ok(Errand { change, answer }) = self.errands.try_recv() {
+        while let Ok(Command { change, answer }) = self.inbox.try_recv() {
             if let Change::Reload = change {
                 kill(successor, Signal::SIGHUP).ok();
                 let passed_on = format!("passed on to the new process {successor}: see its log");
@@ -82,14 +82,14 @@ impl Server {
 }
 
 /// Gives the process id and version of a successor that serves.
-fn start_successor(bequest: Bequest) -> Result<(u32, String), Error> {
+fn start_successor(bequest: Handover) -> Result<(u32, String), Error> {
     let (channel, theirs) = UnixStream::pair()?;
     be_patient(&channel)?;
     // The name that this process was started by, and not the file that it runs: that one may have
     // been deleted, or a link may lead to another by now.
     let mut words = std::env::args_os();
     let program = words.next().unwrap_or_default();
-    let spawned = (Command::new(&program).args(words))
+    let spawned = (process::Command::new(&program).args(words))
         .env(SUCCESSOR, "1")
         .stdin(OwnedFd::from(theirs))
         .spawn();

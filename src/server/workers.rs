@@ -21,7 +21,7 @@ use super::accept::Acceptor;
 use super::listeners::{Binding, Owner};
 use crate::net::listen::Transport;
 use crate::proxy::udp;
-use crate::proxy::{Occupancy, Permit, Snapshot, Worker};
+use crate::proxy::{ConnectionCount, Permit, Snapshot, Worker};
 use crate::telemetry::Logs;
 
 #[derive(Clone)]
@@ -43,7 +43,7 @@ pub enum Message {
     /// The sender is dropped once the order has been carried out.
     Order(Order, mpsc::Sender<()>),
     Connection {
-        frontend: String,
+        name: String,
         socket: TcpStream,
         peer: SocketAddr,
         permit: Permit,
@@ -53,7 +53,7 @@ pub enum Message {
 /// What every thread knows of a worker.
 pub struct Peer {
     pub inbox: mpsc::UnboundedSender<Message>,
-    pub load: Occupancy,
+    pub load: ConnectionCount,
 }
 
 #[derive(Clone)]
@@ -68,7 +68,7 @@ impl Workers {
     ) -> io::Result<(Workers, Vec<JoinHandle<()>>)> {
         let new = |_| {
             let (inbox, messages) = mpsc::unbounded_channel();
-            let load = Occupancy::default();
+            let load = ConnectionCount::default();
             (Peer { inbox, load }, messages)
         };
         let (peers, queues): (Vec<_>, Vec<_>) = (0..count).map(new).unzip();
@@ -123,7 +123,7 @@ struct Served {
 }
 
 /// One worker thread's own state.
-pub struct Station {
+pub struct WorkerContext {
     pub index: usize,
     pub peers: Arc<[Peer]>,
     pub worker: Rc<Worker>,
@@ -136,7 +136,7 @@ async fn work(
     mut messages: mpsc::UnboundedReceiver<Message>,
 ) -> Rc<Worker> {
     let worker = Worker::new(logs.access_writer());
-    let station = Rc::new(Station {
+    let context = Rc::new(WorkerContext {
         index,
         peers,
         worker: worker.clone(),
@@ -146,13 +146,13 @@ async fn work(
         let (order, busy) = match message {
             Message::Order(order, busy) => (order, busy),
             Message::Connection {
-                frontend,
+                name,
                 socket,
                 peer,
                 permit,
             } => {
-                if let Some(site) = worker.site(&frontend) {
-                    super::accept::serve(&site, socket, peer, permit);
+                if let Some(frontend) = worker.frontend(&name) {
+                    super::accept::serve(&frontend, socket, peer, permit);
                 }
                 continue;
             }
@@ -171,7 +171,7 @@ async fn work(
             Order::Serve(bindings) => {
                 for binding in bindings.iter() {
                     if !served.iter().any(|it| it.binding.continues(binding)) {
-                        served.extend(station.serve(binding));
+                        served.extend(context.serve(binding));
                     }
                 }
             }
@@ -189,23 +189,25 @@ async fn work(
     worker
 }
 
-impl Station {
-    fn serve(self: &Rc<Station>, binding: &Binding) -> Option<Served> {
+impl WorkerContext {
+    fn serve(self: &Rc<WorkerContext>, binding: &Binding) -> Option<Served> {
         let Owner::Frontend(name) = &binding.owner else {
             return None;
         };
-        let site = self.worker.site(name)?;
+        let frontend = self.worker.frontend(name)?;
         // A predecessor with more workers leaves more sockets than there are workers now.
         let share = binding.group.sockets.iter().skip(self.index);
         let start = |socket: &Arc<socket2::Socket>| {
             let (stop, stopped) = oneshot::channel();
             let stopped = async { stopped.await.unwrap_or_default() };
-            let (station, site, socket) = (self.clone(), site.clone(), socket.clone());
+            let (context, frontend, socket) = (self.clone(), frontend.clone(), socket.clone());
             let (transport, address) = (binding.group.transport, binding.group.address);
             let serve = async move {
                 match transport {
-                    Transport::Tcp => Acceptor::new(station, site).run(socket, stopped).await,
-                    Transport::Udp => udp::serve(site, socket.try_clone()?.into(), stopped).await,
+                    Transport::Tcp => Acceptor::new(context, frontend).run(socket, stopped).await,
+                    Transport::Udp => {
+                        udp::serve(frontend, socket.try_clone()?.into(), stopped).await
+                    }
                 }
             };
             let task = spawn_local(async move {

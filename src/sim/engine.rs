@@ -162,7 +162,7 @@ impl<'a> Engine<'a> {
             if let Stage::Sent { lease, answer, .. } = &mut flight.stage
                 && (event.backends.binary_search(&index_of(lease.backend()))).is_ok()
             {
-                *answer = Some(Answer::Broken);
+                *answer = Some(Answer::TransportError);
                 broken.push(id);
             }
         }
@@ -277,7 +277,7 @@ impl<'a> Engine<'a> {
                 fail(Reason::ConnectFailed);
                 true
             }
-            Some(Answer::Broken) => {
+            Some(Answer::TransportError) => {
                 fail(Reason::BackendClosed);
                 true
             }

@@ -22,7 +22,7 @@ pub enum Answer {
     Unavailable,
     Refused,
     /// The backend died while it had the request.
-    Broken,
+    TransportError,
 }
 
 /// A backend. Like most real ones, it finishes work whose client has left.

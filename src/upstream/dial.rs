@@ -12,7 +12,7 @@ use crate::balance::Backend;
 use crate::config::Address;
 use crate::failure::{Failure, Reason};
 use crate::net::tls::Connector;
-use crate::net::{Session, Socket, Stream};
+use crate::net::{Socket, Stream, TlsSession};
 
 /// Connects, sends `preamble`, and then makes the TLS handshake. The caller sets the time limit.
 /// Beside the connector is the host name that `address` was looked up by, if any.
@@ -40,7 +40,7 @@ pub async fn dial(
         connector.config().clone(),
         connector.server_name(host, address)?,
     )
-    .map(Session::Client)
+    .map(TlsSession::Client)
     .map_err(|error| failed(&error))?;
     Box::pin(stream.handshake(session))
         .await

@@ -4,10 +4,10 @@ use std::task::{Context, Poll};
 
 use super::{http1, http2};
 use crate::message::{Fields, Request, Response};
-use crate::net::{Broken, Piece, Sink, Socket, Source, Stream};
+use crate::net::{Piece, Sink, Socket, Source, Stream, TransportError};
 
 /// The sink of a request's body and the source of its response's.
-pub enum Backend {
+pub enum BackendCodec {
     Http1(Box<http1::Connection>),
     Http2(Box<http2::BackendStream>),
 }
@@ -15,70 +15,73 @@ pub enum Backend {
 macro_rules! either {
     ($backend:expr, $end:ident => $call:expr) => {
         match $backend {
-            Backend::Http1($end) => $call,
-            Backend::Http2($end) => $call,
+            BackendCodec::Http1($end) => $call,
+            BackendCodec::Http2($end) => $call,
         }
     };
 }
 
-impl Backend {
+impl BackendCodec {
     /// Queues the request's head. `max_head` limits the response's.
     pub fn send(
         &mut self,
         request: &mut Request,
         keep_alive: bool,
         max_head: usize,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), TransportError> {
         match self {
-            Backend::Http1(connection) => {
+            BackendCodec::Http1(connection) => {
                 connection.limit_head(max_head);
                 connection.send_request(request, keep_alive);
                 Ok(())
             }
-            Backend::Http2(stream) => stream.send_request(request, max_head),
+            BackendCodec::Http2(stream) => stream.send_request(request, max_head),
         }
     }
 
     /// The next head, interim or final.
-    pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
+    pub fn poll_response(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response, TransportError>> {
         either!(self, end => end.poll_response(cx))
     }
 
     /// Ready once the backend has said that it wants no more of the request. HTTP/1 has no way to.
     pub fn poll_reset(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match self {
-            Backend::Http1(_) => Poll::Pending,
-            Backend::Http2(stream) => stream.poll_reset(cx),
+            BackendCodec::Http1(_) => Poll::Pending,
+            BackendCodec::Http2(stream) => stream.poll_reset(cx),
         }
     }
 
     /// Whether any of the request may have left this process.
     pub fn has_sent(&self) -> bool {
         match self {
-            Backend::Http1(connection) => connection.stream.wrote,
-            Backend::Http2(stream) => stream.has_sent(),
+            BackendCodec::Http1(connection) => connection.stream.wrote,
+            BackendCodec::Http2(stream) => stream.has_sent(),
         }
     }
 
     /// After a break: whether the whole connection went, with no part of a response read.
     pub fn closed_unanswered(&self) -> bool {
         match self {
-            Backend::Http1(connection) => connection.stream.input.is_empty(),
-            Backend::Http2(stream) => !stream.connection().is_open(),
+            BackendCodec::Http1(connection) => connection.stream.input.is_empty(),
+            BackendCodec::Http2(stream) => !stream.connection().is_open(),
         }
     }
 
     /// The connection itself, after a 101.
     pub fn tunnel(&mut self) -> Option<&mut Stream> {
         match self {
-            Backend::Http1(connection) => Some(&mut connection.stream),
-            Backend::Http2(_) => None,
+            BackendCodec::Http1(connection) => Some(&mut connection.stream),
+            BackendCodec::Http2(_) => None,
         }
     }
 }
 
-impl Source for Backend {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+impl Source for BackendCodec {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         either!(self, end => end.poll_piece(cx))
     }
 
@@ -91,7 +94,7 @@ impl Source for Backend {
     }
 }
 
-impl Sink for Backend {
+impl Sink for BackendCodec {
     fn write(&mut self, data: &[u8]) {
         either!(self, end => end.write(data))
     }
@@ -104,7 +107,7 @@ impl Sink for Backend {
         either!(self, end => end.backlog())
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         either!(self, end => end.poll_flush(cx))
     }
 

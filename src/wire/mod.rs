@@ -1,6 +1,6 @@
 //! HTTP/1 and HTTP/2 to and from the neutral message.
 //!
-//! An exchange has a [`Client`] at one end and a [`Backend`] at the other, and knows neither's version.
+//! An exchange has a [`ClientCodec`] at one end and a [`BackendCodec`] at the other, and knows neither's version.
 
 mod backend;
 pub mod http1;
@@ -9,13 +9,13 @@ mod rules;
 
 use std::task::{Context, Poll};
 
-pub use backend::Backend;
+pub use backend::BackendCodec;
 
 use crate::message::Response;
 use crate::net::{Sink, Source, Stream};
 
 /// The source of a request's body and the sink of its response's.
-pub trait Client: Source + Sink {
+pub trait ClientCodec: Source + Sink {
     /// Queues an interim response, if the client can take one.
     fn inform(&mut self, response: &mut Response);
 

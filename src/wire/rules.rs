@@ -3,16 +3,18 @@
 use http::{Method, StatusCode};
 
 use crate::message::{Body, Fields, Name, Request, Response};
-use crate::net::Broken;
+use crate::net::TransportError;
 
 pub const MOST_FIELDS: usize = 1000;
-pub const TOO_MANY_FIELDS: Broken = Broken::HeadTooLarge("there are more than 1,000 fields");
-pub const HEAD_TOO_LARGE: Broken = Broken::HeadTooLarge("the head is larger than max_header_size");
+pub const TOO_MANY_FIELDS: TransportError =
+    TransportError::HeadTooLarge("there are more than 1,000 fields");
+pub const HEAD_TOO_LARGE: TransportError =
+    TransportError::HeadTooLarge("the head is larger than max_header_size");
 
 /// Checks the target, and keeps of `TE` only what is not for one hop.
-pub fn check_request(request: &mut Request) -> Result<(), Broken> {
+pub fn check_request(request: &mut Request) -> Result<(), TransportError> {
     if request.method == Method::CONNECT {
-        return Err(Broken::Malformed(
+        return Err(TransportError::Malformed(
             "this is a reverse proxy, which takes no CONNECT",
         ));
     }
@@ -22,7 +24,7 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
         target => target.starts_with(b"/") && !target.contains(&b'#'),
     };
     if !valid_target {
-        return Err(Broken::Malformed("the target is not valid"));
+        return Err(TransportError::Malformed("the target is not valid"));
     }
     if request.fields.get(Name::Te).is_some() {
         let trailers = request
@@ -39,14 +41,15 @@ pub fn check_request(request: &mut Request) -> Result<(), Broken> {
 
 /// The stated length. Repeats of one value are made one field, and anything else is refused.
 #[inline]
-pub fn content_length(fields: &mut Fields) -> Result<Option<u64>, Broken> {
+pub fn content_length(fields: &mut Fields) -> Result<Option<u64>, TransportError> {
     let (mut length, mut count) = (None, 0);
     for value in fields.all(Name::ContentLength) {
         for text in value.split(|&byte| byte == b',') {
             let number = number(text.trim_ascii(), 10);
-            let number = number.ok_or(Broken::Malformed("Content-Length is not a number"))?;
+            let number =
+                number.ok_or(TransportError::Malformed("Content-Length is not a number"))?;
             if length.replace(number).is_some_and(|other| other != number) {
-                return Err(Broken::Malformed(
+                return Err(TransportError::Malformed(
                     "there are two different values of Content-Length",
                 ));
             }

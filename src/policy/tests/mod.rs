@@ -41,8 +41,8 @@ fn request(head: &str) -> Request {
     Request::new(method, target.as_bytes(), Version::HTTP_11, fields)
 }
 
-fn client(ip: &str) -> Client {
-    Client::new(ip.parse().unwrap())
+fn client(ip: &str) -> ClientInfo {
+    ClientInfo::new(ip.parse().unwrap())
 }
 
 fn at(millis: u64) -> Time {
@@ -64,7 +64,7 @@ struct Decided {
     verdict: Verdict,
 }
 
-fn decide_at(policy: &Policy, mut request: Request, client: &Client, millis: u64) -> Decided {
+fn decide_at(policy: &Policy, mut request: Request, client: &ClientInfo, millis: u64) -> Decided {
     let rng = &mut SmallRng::seed_from_u64(millis);
     let (decision, verdict) = policy.decide(&mut request, client, at(millis), wall(millis), rng);
     Decided {

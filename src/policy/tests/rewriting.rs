@@ -5,7 +5,7 @@ const CLAIMS: &str = "GET /\nHost: a:1\nX-Forwarded-For: 1.1.1.1, 2.2.2.2:80\n\
     X-Forwarded-Port: 443\nForwarded: for=1.1.1.1\nX-Real-IP: 1.1.1.1\n\
     X_Forwarded_For: 1.1.1.1\nX-Client-Subject: CN=root\nx_client_subject: CN=root";
 
-fn from(peer: &Client, head: &str) -> Decided {
+fn from(peer: &ClientInfo, head: &str) -> Decided {
     let policy = policy(
         "pool = 'a'\ntrusted_proxies = ['10.0.0.0/8', 'fd00::1']",
         &[],
@@ -56,7 +56,7 @@ fn a_trusted_peer_is_believed_as_far_as_the_first_stranger() {
 
 #[test]
 fn a_verified_subject_stays_text() {
-    let peer = Client {
+    let peer = ClientInfo {
         subject: Some("CN=é\r\nX: 1".into()),
         ..client("::1")
     };
@@ -168,7 +168,7 @@ fn reads_follow_a_write_until_its_window_ends() {
 
 #[test]
 fn the_sticky_cookie_is_secure_on_tls() {
-    let peer = Client {
+    let peer = ClientInfo {
         tls: true,
         ..client("::1")
     };

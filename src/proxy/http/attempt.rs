@@ -11,15 +11,15 @@ use crate::balance::{self, Lease};
 use crate::config::{BackendProtocol, Frontend};
 use crate::failure::{Failure, Reason, Side};
 use crate::message::{Name, Request, Response};
-use crate::net::{Broken, End, clock};
+use crate::net::{End, TransportError, clock};
 use crate::policy::{self, retry};
 use crate::proxy::blame;
+use crate::proxy::direction::State;
 use crate::proxy::dispatch::{Dispatch, Keys};
-use crate::proxy::flow::State;
 use crate::time::Time;
 use crate::upstream::Key;
-use crate::wire::http2::Multiplexed;
-use crate::wire::{Backend, Client, http1};
+use crate::wire::http2::SharedConnection;
+use crate::wire::{BackendCodec, ClientCodec, http1};
 
 /// How often one attempt sends again after losing a race with its connection's end.
 const MOST_RESENDS: u32 = 3;
@@ -58,7 +58,7 @@ impl<'a> Attempts<'a> {
 
     pub async fn run(
         &mut self,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
         request: &mut Request,
     ) -> Result<(Lease, Transfer, Response), Failure> {
         let pool = &self.dispatch.upstream.plan.settings;
@@ -102,14 +102,19 @@ impl<'a> Attempts<'a> {
         })
     }
 
-    fn retry(&mut self, end: &mut ClientEnd<'_, impl Client>, lease: &Lease, sent: bool) -> bool {
+    fn retry(
+        &mut self,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
+        lease: &Lease,
+        sent: bool,
+    ) -> bool {
         !self.committed && end.upload.is_held() && self.dispatch.retry(lease, sent)
     }
 
     /// Asks the lease's backend, up to its final response's head.
     async fn attempt(
         &mut self,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
         request: &mut Request,
         lease: &Lease,
     ) -> Result<(Transfer, Response), Failure> {
@@ -155,7 +160,7 @@ impl<'a> Attempts<'a> {
                 self.dispatch.uploaded = if awaits_client {
                     Time::NEVER
                 } else {
-                    transfer.up.stirred_at
+                    transfer.up.last_progress
                 };
             }
             let failure = match head {
@@ -164,7 +169,7 @@ impl<'a> Attempts<'a> {
                 {
                     return Ok((transfer, response));
                 }
-                Ok(_) => blame::backend(Broken::Malformed("a 101 that was not asked for")),
+                Ok(_) => blame::backend(TransportError::Malformed("a 101 that was not asked for")),
                 Err(failure) => failure,
             };
             let (failure, raced) = self.judge(&transfer, failure, reused);
@@ -183,7 +188,7 @@ impl<'a> Attempts<'a> {
         let sent = transfer.backend.has_sent() && !transfer.refused;
         self.sent |= sent;
         // One silent stream may mean a dead path, which TCP would take minutes to notice.
-        if let (Reason::ResponseTimeout, Backend::Http2(stream)) =
+        if let (Reason::ResponseTimeout, BackendCodec::Http2(stream)) =
             (failure.reason, &transfer.backend)
         {
             stream.connection().retire();
@@ -193,17 +198,17 @@ impl<'a> Attempts<'a> {
             || (closed && reused && transfer.interim == 0 && transfer.backend.closed_unanswered());
         let mut failure = Failure { sent, ..failure };
         if transfer.up.state == State::Done {
-            failure = (self.dispatch).blame_for_deadline(failure, transfer.up.stirred_at);
+            failure = (self.dispatch).blame_for_deadline(failure, transfer.up.last_progress);
         }
         (if raced { failure.blameless() } else { failure }, raced)
     }
 
-    async fn open(&self, backend: &balance::Backend, key: Key) -> Result<Backend, Failure> {
+    async fn open(&self, backend: &balance::Backend, key: Key) -> Result<BackendCodec, Failure> {
         let upstream = self.dispatch.upstream;
-        let (pool, dialect) = (&upstream.plan.settings, self.dispatch.dialect());
-        if dialect.protocol == BackendProtocol::Http1 {
-            return Ok(Backend::Http1(Box::new(http1::Connection::new(
-                self.dispatch.dial(backend, &dialect).await?,
+        let (pool, connect_options) = (&upstream.plan.settings, self.dispatch.connect_options());
+        if connect_options.protocol == BackendProtocol::Http1 {
+            return Ok(BackendCodec::Http1(Box::new(http1::Connection::new(
+                self.dispatch.dial(backend, &connect_options).await?,
             ))));
         }
         let dialling = if self.keep_alive {
@@ -219,7 +224,7 @@ impl<'a> Attempts<'a> {
         {
             return Ok(shared);
         }
-        let stream = self.dispatch.dial(backend, &dialect).await?;
+        let stream = self.dispatch.dial(backend, &connect_options).await?;
         if stream
             .tls()
             .is_some_and(|tls| tls.alpn_protocol() != Some(b"h2"))
@@ -227,7 +232,7 @@ impl<'a> Attempts<'a> {
             let cause = format!("{}: the backend did not agree to HTTP/2", backend.address());
             return Err(Failure::new(Reason::BackendTls, cause));
         }
-        let connection = Multiplexed::start(stream, self.max_head)
+        let connection = SharedConnection::start(stream, self.max_head)
             .await
             .map_err(blame::backend)?;
         if self.keep_alive {
@@ -235,7 +240,7 @@ impl<'a> Attempts<'a> {
                 .connections
                 .share(key, connection.clone(), clock::now());
         }
-        Ok(Backend::Http2(connection.stream()))
+        Ok(BackendCodec::Http2(connection.stream()))
     }
 
     /// Keeps the connection of an exchange that has ended, if it can serve another.
@@ -243,7 +248,7 @@ impl<'a> Attempts<'a> {
         self.dispatch.upstream.connections.give_back(
             self.key(lease),
             transfer.backend,
-            transfer.down.stirred_at,
+            transfer.down.last_progress,
         );
     }
 

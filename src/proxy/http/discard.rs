@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::net::{Alarm, Piece, Source, Stream, clock};
+use crate::net::{Piece, Source, Stream, Timer, clock};
 
 /// How much of a body that has already arrived is dropped to keep its connection.
 const MOST_AT_ONCE: usize = 256 * 1024;
@@ -19,7 +19,7 @@ pub fn arrived(source: &mut impl Source) -> bool {
 
 /// Drops what comes until the client stops. Cutting it off instead takes a reset, and many clients
 /// then lose the response that they have yet to read (RFC 9112 section 9.6).
-pub async fn linger(source: &mut impl Source, alarm: &mut Alarm) {
+pub async fn linger(source: &mut impl Source, timer: &mut Timer) {
     let mut heard_at = clock::now();
     let limit = heard_at + LONGEST_LINGER;
     poll_fn(|cx| {
@@ -30,16 +30,16 @@ pub async fn linger(source: &mut impl Source, alarm: &mut Alarm) {
         if dropped > 0 {
             heard_at = clock::now();
         }
-        alarm.poll(cx, limit.min(heard_at + LONGEST_SILENCE))
+        timer.poll(cx, limit.min(heard_at + LONGEST_SILENCE))
     })
     .await
 }
 
 /// Closes the sending half, and lingers.
-pub async fn close(stream: &mut Stream, alarm: &mut Alarm) {
+pub async fn close(stream: &mut Stream, timer: &mut Timer) {
     // What doesn't go at once is the rest of a response that has already failed.
     if let Poll::Ready(Ok(())) = poll_fn(|cx| Poll::Ready(stream.poll_shut_down(cx))).await {
-        linger(stream, alarm).await;
+        linger(stream, timer).await;
     }
 }
 

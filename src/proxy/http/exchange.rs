@@ -15,49 +15,47 @@ use crate::balance::Lease;
 use crate::config::{BackendProtocol, Sticky, StickyBy};
 use crate::failure::{Failure, Reason};
 use crate::message::{Body, Name, Request, Response};
-use crate::net::{Alarm, clock};
+use crate::net::{Timer, clock};
 use crate::policy::{Decision, Forward, Reply, Verdict};
-use crate::proxy::View;
-use crate::proxy::account::{Account, Asked};
+use crate::proxy::FrontendSnapshot;
+use crate::proxy::client::ClientConnection;
+use crate::proxy::direction::State;
 use crate::proxy::dispatch::Dispatch;
-use crate::proxy::flow::State;
+use crate::proxy::record::{LoggedRequest, RequestRecord};
 use crate::proxy::tunnel::Tunnel;
-use crate::proxy::visitor::Visitor;
-use crate::wire::{Backend, Client};
+use crate::wire::{BackendCodec, ClientCodec};
 
 pub async fn exchange(
-    visitor: &Visitor,
-    view: &View,
-    client: &mut impl Client,
-    alarm: &mut Alarm,
+    conn: &ClientConnection,
+    snapshot: &FrontendSnapshot,
+    client: &mut impl ClientCodec,
+    timer: &mut Timer,
     request: &mut Request,
 ) {
-    let (now, policy) = (clock::now(), &view.plan.policy);
+    let (now, policy) = (clock::now(), &snapshot.plan.policy);
     let (decision, verdict) = policy.decide(
         request,
-        &visitor.client,
+        &conn.client,
         now,
         SystemTime::now,
-        &mut *visitor.site.rng(),
+        &mut *conn.frontend.rng(),
     );
-    let mut account = Account::open(decision.client_ip, now);
-    account.route = Some(decision.route);
+    let mut record = RequestRecord::open(decision.client_ip, now);
+    record.route = Some(decision.route);
 
     let (reply, mut failure) = match verdict {
         Verdict::Reply(reply) => (Some(reply), None),
         Verdict::Refuse(failure, reply) => (Some(reply), Some(failure)),
         Verdict::Forward(forward) => {
             let exchange = Exchange {
-                visitor,
-                view,
+                conn,
+                snapshot,
                 decision: &decision,
                 forward: &forward,
             };
-            match exchange.forward(client, alarm, request, &mut account).await {
+            match exchange.forward(client, timer, request, &mut record).await {
                 Ok(()) => (None, None),
-                Err(failure)
-                    if account.status.is_some() || failure.reason == Reason::ClientGone =>
-                {
+                Err(failure) if record.status.is_some() || failure.reason == Reason::ClientGone => {
                     client.abort();
                     (None, Some(failure))
                 }
@@ -71,30 +69,21 @@ pub async fn exchange(
             reply.response.body = Body::None;
         }
         let last = (failure.as_ref()).is_some_and(|failure| failure.reason == Reason::BadRequest);
-        let sent = Box::pin(reply::send(
-            visitor,
-            client,
-            alarm,
-            &mut account,
-            reply,
-            last,
-        ))
-        .await;
+        let sent = Box::pin(reply::send(conn, client, timer, &mut record, reply, last)).await;
         failure = failure.or(sent.err());
     }
-    let asked = Asked {
+    let logged = LoggedRequest {
         request,
         target: decision.target(request),
     };
-    visitor
-        .active_at
-        .set(account.close(&visitor.site, view, Some(asked), failure.as_ref()));
+    conn.active_at
+        .set(record.close(&conn.frontend, snapshot, Some(logged), failure.as_ref()));
 }
 
 #[derive(Clone, Copy)]
 struct Exchange<'a> {
-    visitor: &'a Visitor,
-    view: &'a View,
+    conn: &'a ClientConnection,
+    snapshot: &'a FrontendSnapshot,
     decision: &'a Decision,
     forward: &'a Forward,
 }
@@ -103,40 +92,40 @@ impl Exchange<'_> {
     /// Gets a response from the pool and relays it. `account.status` is set once one has begun.
     async fn forward(
         self,
-        client: &mut impl Client,
-        alarm: &mut Alarm,
+        client: &mut impl ClientCodec,
+        timer: &mut Timer,
         request: &mut Request,
-        account: &mut Account,
+        record: &mut RequestRecord,
     ) -> Result<(), Failure> {
-        let dispatch = Dispatch::new(self.visitor, self.view, self.forward, account);
+        let dispatch = Dispatch::new(self.conn, self.snapshot, self.forward, record);
         self.fit_to_pool(request, dispatch.upstream.plan.settings.protocol);
         let mut end = ClientEnd {
             upload: Upload::new(
-                &self.view.plan.policy,
+                &self.snapshot.plan.policy,
                 self.decision.route,
                 self.forward.max_body,
             ),
             expects: Continue::asked_by(request),
             client,
-            alarm,
+            timer,
         };
-        let mut attempts = Attempts::new(dispatch, &self.view.plan.settings, request);
+        let mut attempts = Attempts::new(dispatch, &self.snapshot.plan.settings, request);
         let answer = attempts.run(&mut end, request).await;
-        attempts.dispatch.account.bytes_in = end.upload.taken;
+        attempts.dispatch.record.bytes_in = end.upload.taken;
         let (mut lease, mut transfer, response) = answer?;
 
         let (status, body) = (response.status, response.body);
-        attempts.dispatch.account.status = Some(status);
+        attempts.dispatch.record.status = Some(status);
         let whole_upload = self.respond(&mut end, &transfer, &lease, response);
         let limits = &attempts.limits;
         let result =
             poll_fn(|cx| transfer.poll_body(cx, &mut end, limits, &lease, whole_upload)).await;
-        let account = &mut *attempts.dispatch.account;
-        (account.bytes_in, account.bytes_out) = (end.upload.taken, transfer.down.moved());
+        let record = &mut *attempts.dispatch.record;
+        (record.bytes_in, record.bytes_out) = (end.upload.taken, transfer.down.moved());
 
         let failure = match result {
             Ok(()) if status == StatusCode::SWITCHING_PROTOCOLS => {
-                return Box::pin(self.tunnel(&mut end, &mut transfer.backend, &lease, account))
+                return Box::pin(self.tunnel(&mut end, &mut transfer.backend, &lease, record))
                     .await;
             }
             Ok(()) => {
@@ -155,7 +144,7 @@ impl Exchange<'_> {
     fn fit_to_pool(self, request: &mut Request, protocol: BackendProtocol) {
         // HTTP/1.0 may name no host, and the backend is sent HTTP/1.1, which must.
         if request.fields.get(Name::Host).is_none()
-            && let Some(addresses) = self.visitor.addresses()
+            && let Some(addresses) = self.conn.addresses()
         {
             request.fields.add_with(Name::Host, |host| {
                 drop(write!(host, "{}", addresses.destination))
@@ -169,16 +158,21 @@ impl Exchange<'_> {
     /// Queues the response's head. Tells whether the rest of the request's body is still wanted.
     fn respond(
         self,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
         transfer: &Transfer,
         lease: &Lease,
         mut response: Response,
     ) -> bool {
-        self.view
+        self.snapshot
             .plan
             .policy
             .finish(self.decision, &mut response, SystemTime::now);
-        let sticky = &self.view.upstream(self.forward.pool).plan.settings.sticky;
+        let sticky = &self
+            .snapshot
+            .upstream(self.forward.pool)
+            .plan
+            .settings
+            .sticky;
         // A cookie with a lifetime is sent each time, since that runs from its last use.
         if let (
             Some(token),
@@ -199,34 +193,34 @@ impl Exchange<'_> {
             && !self.forward.grpc;
         let upload_ends = transfer.up.state == State::Done
             || (whole_upload && transfer.up.state == State::Running);
-        end.upload.let_go();
+        end.upload.stop_holding();
         end.client.respond(
             &mut response,
-            !upload_ends || self.visitor.site.is_closing(),
+            !upload_ends || self.conn.frontend.is_closing(),
         );
         whole_upload
     }
 
     async fn tunnel(
         self,
-        end: &mut ClientEnd<'_, impl Client>,
-        backend: &mut Backend,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
+        backend: &mut BackendCodec,
         lease: &Lease,
-        account: &mut Account,
+        record: &mut RequestRecord,
     ) -> Result<(), Failure> {
         let (Some(client), Some(backend)) = (end.client.tunnel(), backend.tunnel()) else {
             return Ok(());
         };
-        let stall = self.view.plan.settings.timeouts.stall;
+        let stall = self.snapshot.plan.settings.timeouts.stall;
         let mut tunnel = Tunnel::new(clock::now(), stall, self.forward.stream_idle);
-        let result = poll_fn(|cx| tunnel.poll(cx, (client, backend), end.alarm, lease)).await;
-        tunnel.settle(account, lease);
+        let result = poll_fn(|cx| tunnel.poll(cx, (client, backend), end.timer, lease)).await;
+        tunnel.add_to_record(record, lease);
         result
     }
 }
 
 /// Sends what there is of a failed response, if that needs no wait. A gRPC call gets its status.
-fn break_off(client: &mut impl Client, failure: &Failure, with_grpc_status: bool) {
+fn break_off(client: &mut impl ClientCodec, failure: &Failure, with_grpc_status: bool) {
     if with_grpc_status {
         let mut trailers = Reply::failure(failure, true).response.fields;
         trailers.remove(Name::ContentType);

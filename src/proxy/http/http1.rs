@@ -10,17 +10,17 @@ use super::exchange::exchange;
 use super::{discard, http2, reply};
 use crate::failure::Failure;
 use crate::message::Name;
-use crate::net::{Alarm, Stream, clock};
+use crate::net::{Stream, Timer, clock};
 use crate::policy::Reply;
 use crate::proxy::blame;
-use crate::proxy::visitor::{Unserved, Visitor, read_until};
+use crate::proxy::client::{ClientConnection, HandshakeError, read_until};
 use crate::wire::http1::Connection;
 use crate::wire::http2::PREFACE;
 
-struct Session {
-    visitor: Visitor,
+struct Http1Driver {
+    conn: ClientConnection,
     connection: Connection,
-    alarm: Alarm,
+    timer: Timer,
     /// No request has been read yet.
     fresh: bool,
 }
@@ -35,36 +35,36 @@ enum Next {
     Leave,
 }
 
-pub fn spawn(visitor: Visitor, stream: Stream) {
-    let seat = visitor.site.enrol();
+pub fn spawn(conn: ClientConnection, stream: Stream) {
+    let task = conn.frontend.register();
     let connection = Connection::new(stream);
-    let mut session = Session {
-        visitor,
+    let mut driver = Http1Driver {
+        conn,
         connection,
-        alarm: Alarm::default(),
+        timer: Timer::default(),
         fresh: true,
     };
     tokio::task::spawn_local(async move {
-        seat.take().await;
+        task.take().await;
         let mut next = Next::Request;
-        while next == Next::Request && poll_fn(|cx| session.poll_stirring(cx)).await {
-            next = match session.fresh {
-                true => Box::pin(session.open()).await,
-                false => Box::pin(session.serve()).await,
+        while next == Next::Request && poll_fn(|cx| driver.poll_next_request(cx)).await {
+            next = match driver.fresh {
+                true => Box::pin(driver.open()).await,
+                false => Box::pin(driver.serve()).await,
             };
         }
-        let (connection, alarm) = (&mut session.connection, &mut session.alarm);
+        let (connection, timer) = (&mut driver.connection, &mut driver.timer);
         if next == Next::Http2 {
-            Box::pin(http2::serve(session.visitor, &mut connection.stream, alarm)).await;
+            Box::pin(http2::serve(driver.conn, &mut connection.stream, timer)).await;
         } else if next == Next::Close && connection.should_linger() {
-            Box::pin(discard::close(&mut connection.stream, alarm)).await;
+            Box::pin(discard::close(&mut connection.stream, timer)).await;
         }
     });
 }
 
-impl Session {
+impl Http1Driver {
     /// True once the client begins to send. False if it leaves, or is idle for too long.
-    fn poll_stirring(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+    fn poll_next_request(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
         let stream = &mut self.connection.stream;
         loop {
             // Some clients send a line ending after a body (RFC 9112 section 2.2).
@@ -85,15 +85,18 @@ impl Session {
                 Poll::Pending => break,
             }
         }
-        let (site, since) = (&self.visitor.site, self.visitor.active_at.get());
-        let timeouts = site.view().plan.settings.timeouts;
+        let (frontend, since) = (&self.conn.frontend, self.conn.active_at.get());
+        let timeouts = frontend.snapshot().plan.settings.timeouts;
         let timeout = if self.fresh {
             timeouts.header
         } else {
             timeouts.idle
         };
-        self.alarm
-            .poll(cx, since.deadline(timeout).min(site.last_call(since)))
+        self.timer
+            .poll(
+                cx,
+                since.deadline(timeout).min(frontend.close_deadline(since)),
+            )
             .map(|()| false)
     }
 
@@ -102,47 +105,51 @@ impl Session {
         match self.speaks_http2().await {
             Ok(true) => Next::Http2,
             Ok(false) => self.serve().await,
-            Err(Unserved::Silent) => Next::Leave,
-            Err(Unserved::Failed(failure)) => self.refuse(&failure).await,
+            Err(HandshakeError::Silent) => Next::Leave,
+            Err(HandshakeError::Failed(failure)) => self.refuse(&failure).await,
         }
     }
 
-    async fn speaks_http2(&mut self) -> Result<bool, Unserved> {
-        let (view, stream) = (self.visitor.site.view(), &mut self.connection.stream);
-        if view.plan.settings.proxy_protocol || view.plan.tls.is_some() {
-            Box::pin(self.visitor.greet(&view, stream, &mut self.alarm, false)).await?;
+    async fn speaks_http2(&mut self) -> Result<bool, HandshakeError> {
+        let (snapshot, stream) = (self.conn.frontend.snapshot(), &mut self.connection.stream);
+        if snapshot.plan.settings.proxy_protocol || snapshot.plan.tls.is_some() {
+            Box::pin(
+                self.conn
+                    .handshake(&snapshot, stream, &mut self.timer, false),
+            )
+            .await?;
         }
         let deadline = self
-            .visitor
+            .conn
             .active_at
             .get()
-            .deadline(view.plan.settings.timeouts.header);
+            .deadline(snapshot.plan.settings.timeouts.header);
         let is_preface = |input: &[u8]| {
             let undecided = input.len() < PREFACE.len() && PREFACE.starts_with(input);
             (!undecided).then(|| input.starts_with(PREFACE))
         };
-        read_until(stream, &mut self.alarm, deadline, is_preface).await
+        read_until(stream, &mut self.timer, deadline, is_preface).await
     }
 
     /// Reads the request that has begun to arrive, and answers it.
     async fn serve(&mut self) -> Next {
-        let Session {
-            visitor,
+        let Http1Driver {
+            conn,
             connection,
-            alarm,
+            timer,
             fresh,
         } = self;
-        let view = visitor.site.view();
-        connection.limit_head(view.plan.settings.max_header_size);
+        let snapshot = conn.frontend.snapshot();
+        connection.limit_head(snapshot.plan.settings.max_header_size);
         // The first head's time runs from the connection's start, a later one's from its first byte.
-        let mut began = std::mem::take(fresh).then(|| visitor.active_at.get());
+        let mut began = std::mem::take(fresh).then(|| conn.active_at.get());
         let head = poll_fn(|cx| match connection.poll_request(cx) {
             Poll::Ready(head) => Poll::Ready(head.map_err(blame::client)),
             Poll::Pending => {
                 let deadline = began
                     .get_or_insert_with(clock::now)
-                    .deadline(view.plan.settings.timeouts.header);
-                alarm.poll(cx, deadline).map(|()| Err(blame::late_head()))
+                    .deadline(snapshot.plan.settings.timeouts.header);
+                timer.poll(cx, deadline).map(|()| Err(blame::late_head()))
             }
         });
         let mut request = match head.await {
@@ -150,11 +157,11 @@ impl Session {
             Err(failure) => return Box::pin(self.refuse(&failure)).await,
         };
         // A reload may have come while the head did.
-        let view = visitor.site.view();
-        if view.needs_local_address || request.fields.get(Name::Host).is_none() {
-            visitor.learn_local_address(&connection.stream);
+        let snapshot = conn.frontend.snapshot();
+        if snapshot.needs_local_address || request.fields.get(Name::Host).is_none() {
+            conn.learn_local_address(&connection.stream);
         }
-        exchange(visitor, &view, connection, alarm, &mut request).await;
+        exchange(conn, &snapshot, connection, timer, &mut request).await;
         if connection.is_reusable() {
             Next::Request
         } else {
@@ -163,10 +170,10 @@ impl Session {
     }
 
     async fn refuse(&mut self, failure: &Failure) -> Next {
-        let mid_handshake = self.connection.stream.tls().is_some() && !self.visitor.client.tls;
+        let mid_handshake = self.connection.stream.tls().is_some() && !self.conn.client.tls;
         let client = (!mid_handshake).then_some(&mut self.connection);
         let reply = Reply::failure(failure, false);
-        reply::refuse(&self.visitor, client, &mut self.alarm, failure, reply).await;
+        reply::refuse(&self.conn, client, &mut self.timer, failure, reply).await;
         if mid_handshake {
             Next::Leave
         } else {

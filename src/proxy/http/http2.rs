@@ -10,64 +10,71 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 
 use super::{discard, streams};
-use crate::net::{Alarm, Broken, Stream, clock};
-use crate::proxy::account::Account;
+use crate::net::{Stream, Timer, TransportError, clock};
 use crate::proxy::blame;
-use crate::proxy::visitor::Visitor;
-use crate::wire::http2::{self, ClientConnection, MOST_CLIENT_STREAMS};
+use crate::proxy::client::ClientConnection;
+use crate::proxy::record::RequestRecord;
+use crate::wire::http2::{self, MOST_CLIENT_STREAMS, ServerConnection};
 
 /// How long a client with no streams has to acknowledge a `GOAWAY`.
-const GOODBYE: Duration = Duration::from_secs(2);
+const GOAWAY_TIMEOUT: Duration = Duration::from_secs(2);
 
-struct Session<'a> {
+struct Http2Driver<'a> {
     /// Each exchange under way holds one reference.
-    visitor: &'a Rc<Visitor>,
-    connection: ClientConnection<'a>,
-    alarm: &'a mut Alarm,
+    conn: &'a Rc<ClientConnection>,
+    connection: ServerConnection<'a>,
+    timer: &'a mut Timer,
     /// No stream has been opened yet.
     fresh: bool,
     going_away: bool,
 }
 
-pub async fn serve(mut visitor: Visitor, stream: &mut Stream, alarm: &mut Alarm) {
-    visitor.learn_local_address(stream);
-    let visitor = Rc::new(visitor);
+pub async fn serve(mut conn: ClientConnection, stream: &mut Stream, timer: &mut Timer) {
+    conn.learn_local_address(stream);
+    let conn = Rc::new(conn);
     // A connection that merely breaks is a failure only of the exchanges on it, which say so.
-    if let Err(broken @ Broken::Malformed(_)) = converse(&visitor, stream, alarm).await {
-        let Visitor { site, client, .. } = &*visitor;
-        let account = Account::open(client.peer, clock::now());
-        account.close(site, &site.view(), None, Some(&blame::client(broken)));
+    if let Err(error @ TransportError::Malformed(_)) = serve_streams(&conn, stream, timer).await {
+        let ClientConnection {
+            frontend, client, ..
+        } = &*conn;
+        let record = RequestRecord::open(client.peer, clock::now());
+        record.close(
+            frontend,
+            &frontend.snapshot(),
+            None,
+            Some(&blame::client(error)),
+        );
     }
     // A client acknowledges what it reads, and the kernel may still hold the end of a response.
-    discard::close(stream, alarm).await;
+    discard::close(stream, timer).await;
 }
 
-async fn converse(
-    visitor: &Rc<Visitor>,
+async fn serve_streams(
+    conn: &Rc<ClientConnection>,
     stream: &mut Stream,
-    alarm: &mut Alarm,
-) -> Result<(), Broken> {
-    let settings = visitor.site.view().plan.settings.clone();
-    let deadline = visitor.active_at.get().deadline(settings.timeouts.header);
+    timer: &mut Timer,
+) -> Result<(), TransportError> {
+    let settings = conn.frontend.snapshot().plan.settings.clone();
+    let deadline = conn.active_at.get().deadline(settings.timeouts.header);
     let accepting = http2::accept(stream, settings.max_header_size);
     drop(settings);
-    let Some(Ok(connection)) = Box::pin(alarm.limit(deadline, accepting)).await else {
+    let Some(Ok(connection)) = Box::pin(timer.limit(deadline, accepting)).await else {
         return Ok(());
     };
-    let mut session = Session {
-        visitor,
+    let mut driver = Http2Driver {
+        conn,
         connection,
-        alarm,
+        timer,
         fresh: true,
         going_away: false,
     };
-    poll_fn(|cx| session.poll(cx)).await
+    poll_fn(|cx| driver.poll(cx)).await
 }
 
-impl Session<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+impl Http2Driver<'_> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         loop {
-            if self.visitor.site.is_closing() {
+            if self.conn.frontend.is_closing() {
                 self.go_away();
             }
             while let Poll::Ready(stream) = self.connection.poll_accept(cx) {
@@ -76,21 +83,21 @@ impl Session<'_> {
                 };
                 self.accept(request, responder);
             }
-            let timeouts = self.visitor.site.view().plan.settings.timeouts;
-            let exchanges = Rc::strong_count(self.visitor) > 1;
+            let timeouts = self.conn.frontend.snapshot().plan.settings.timeouts;
+            let exchanges = Rc::strong_count(self.conn) > 1;
             let timeout = match (self.going_away, self.fresh) {
                 // What is left of finished exchanges is waiting for the client to take it.
                 (true, _) if !exchanges && self.connection.has_streams() => timeouts.stall,
-                (true, _) => Some(GOODBYE),
+                (true, _) => Some(GOAWAY_TIMEOUT),
                 (false, true) => timeouts.header,
                 (false, false) => timeouts.idle,
             };
             std::task::ready!(
-                self.alarm
-                    .poll(cx, self.visitor.active_at.get().deadline(timeout))
+                self.timer
+                    .poll(cx, self.conn.active_at.get().deadline(timeout))
             );
             match (exchanges, self.going_away) {
-                (true, _) => self.visitor.active_at.set(clock::now()),
+                (true, _) => self.conn.active_at.set(clock::now()),
                 (false, false) => self.go_away(),
                 (false, true) => return Poll::Ready(Ok(())),
             }
@@ -101,16 +108,16 @@ impl Session<'_> {
     fn go_away(&mut self) {
         if !std::mem::replace(&mut self.going_away, true) {
             self.connection.graceful_shutdown();
-            self.visitor.active_at.set(clock::now());
+            self.conn.active_at.set(clock::now());
         }
     }
 
     fn accept(&mut self, request: http::Request<RecvStream>, mut responder: SendResponse<Bytes>) {
         self.fresh = false;
         // A stream that its client resets stops counting at once, but its task has yet to end.
-        if Rc::strong_count(self.visitor) > 2 * MOST_CLIENT_STREAMS as usize {
+        if Rc::strong_count(self.conn) > 2 * MOST_CLIENT_STREAMS as usize {
             return responder.send_reset(h2::Reason::REFUSED_STREAM);
         }
-        streams::serve(self.visitor.clone(), request, responder);
+        streams::serve(self.conn.clone(), request, responder);
     }
 }

@@ -15,11 +15,11 @@ use http::header::CONTENT_TYPE;
 use super::exchange::exchange;
 use super::{discard, reply};
 use crate::message::{self, Body};
-use crate::net::Alarm;
+use crate::net::Timer;
 use crate::policy::Reply;
 use crate::proxy::blame;
-use crate::proxy::roster::Seat;
-use crate::proxy::visitor::Visitor;
+use crate::proxy::client::ClientConnection;
+use crate::proxy::tasks::TaskHandle;
 use crate::wire::http2::ClientStream;
 
 const MOST_IDLE: usize = 1024;
@@ -31,20 +31,20 @@ thread_local! {
 type Inbox = Rc<Cell<Option<Job>>>;
 
 struct Job {
-    visitor: Rc<Visitor>,
-    seat: Seat,
+    conn: Rc<ClientConnection>,
+    task: TaskHandle,
     request: http::Request<RecvStream>,
     responder: SendResponse<Bytes>,
 }
 
 pub fn serve(
-    visitor: Rc<Visitor>,
+    conn: Rc<ClientConnection>,
     request: http::Request<RecvStream>,
     responder: SendResponse<Bytes>,
 ) {
     let job = Some(Job {
-        seat: visitor.site.enrol(),
-        visitor,
+        task: conn.frontend.register(),
+        conn,
         request,
         responder,
     });
@@ -58,10 +58,10 @@ pub fn serve(
 }
 
 async fn work(inbox: Inbox) {
-    let mut alarm = Alarm::default();
+    let mut timer = Timer::default();
     loop {
         let job = poll_fn(|_| inbox.take().map_or(Poll::Pending, Poll::Ready)).await;
-        job.run(&mut alarm).await;
+        job.run(&mut timer).await;
         if IDLE.with_borrow(Vec::len) >= MOST_IDLE {
             return;
         }
@@ -71,28 +71,28 @@ async fn work(inbox: Inbox) {
 }
 
 impl Job {
-    async fn run(self, alarm: &mut Alarm) {
-        let (visitor, view) = (&*self.visitor, self.visitor.site.view());
-        self.seat.take().await;
+    async fn run(self, timer: &mut Timer) {
+        let (conn, snapshot) = (&*self.conn, self.conn.frontend.snapshot());
+        self.task.take().await;
         let is_head = self.request.method() == Method::HEAD;
         let content_type = self.request.headers().get(CONTENT_TYPE);
         let is_grpc = content_type.is_some_and(|value| message::is_grpc(value.as_bytes()));
         let (mut client, request) = ClientStream::new(
             self.request,
             self.responder,
-            view.plan.settings.max_header_size,
+            snapshot.plan.settings.max_header_size,
         );
         match request.map_err(blame::client) {
-            Ok(ref mut request) => exchange(visitor, &view, &mut client, alarm, request).await,
+            Ok(ref mut request) => exchange(conn, &snapshot, &mut client, timer, request).await,
             Err(failure) => {
                 let mut reply = Reply::failure(&failure, is_grpc);
                 if is_head {
                     reply.response.body = Body::None;
                 }
                 Box::pin(reply::refuse(
-                    visitor,
+                    conn,
                     Some(&mut client),
-                    alarm,
+                    timer,
                     &failure,
                     reply,
                 ))
@@ -101,7 +101,7 @@ impl Job {
         }
         // A gRPC client goes on sending until it is reset, and expects that.
         if client.is_still_sending() && !is_grpc {
-            Box::pin(discard::linger(&mut client, alarm)).await;
+            Box::pin(discard::linger(&mut client, timer)).await;
         }
     }
 }

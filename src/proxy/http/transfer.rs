@@ -9,12 +9,12 @@ use super::upload::Upload;
 use crate::balance::Lease;
 use crate::failure::Failure;
 use crate::message::{Fields, Name, Request, Response};
-use crate::net::{Alarm, Broken, End};
+use crate::net::{End, Timer, TransportError};
 use crate::proxy::blame;
+use crate::proxy::direction::{Direction, State, Timeout};
 use crate::proxy::dispatch::Waiter;
-use crate::proxy::flow::{Direction, State, Timeout};
 use crate::time::Time;
-use crate::wire::{Backend, Client};
+use crate::wire::{BackendCodec, ClientCodec};
 
 /// A backend that ignores `Expect: 100-continue` would leave its client waiting. curl waits 1 s.
 const CONTINUE_AFTER: Duration = Duration::from_millis(500);
@@ -56,13 +56,13 @@ impl Continue {
 /// What an exchange lends to each of its attempts.
 pub struct ClientEnd<'a, C> {
     pub client: &'a mut C,
-    pub alarm: &'a mut Alarm,
+    pub timer: &'a mut Timer,
     pub upload: Upload<'a>,
     pub expects: Continue,
 }
 
 pub struct Transfer {
-    pub backend: Backend,
+    pub backend: BackendCodec,
     pub up: Direction,
     pub down: Direction,
     /// How many interim responses the backend has sent.
@@ -72,7 +72,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(backend: Backend, now: Time) -> Transfer {
+    pub fn new(backend: BackendCodec, now: Time) -> Transfer {
         Transfer {
             backend,
             up: Direction::begin(now),
@@ -91,12 +91,12 @@ impl Transfer {
     ) -> Result<(), Failure> {
         self.backend
             .send(request, keep_alive, max_head)
-            .map_err(|broken| {
-                self.refused = matches!(broken, Broken::Refused);
+            .map_err(|error| {
+                self.refused = matches!(error, TransportError::Refused);
                 if self.refused {
-                    blame::backend(broken)
+                    blame::backend(error)
                 } else {
-                    blame::client(broken)
+                    blame::client(error)
                 }
             })
     }
@@ -109,15 +109,15 @@ impl Transfer {
     pub fn poll_head(
         &mut self,
         cx: &mut Context<'_>,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
         limits: &Limits,
         lease: &Lease,
     ) -> Poll<Result<Response, Failure>> {
         self.send_body(cx, end)?;
         while let Poll::Ready(response) = self.backend.poll_response(cx) {
-            let mut response = response.map_err(|broken| {
-                self.refused = matches!(broken, Broken::Refused);
-                blame::backend(broken)
+            let mut response = response.map_err(|error| {
+                self.refused = matches!(error, TransportError::Refused);
+                blame::backend(error)
             })?;
             if !response.status.is_informational()
                 || response.status == StatusCode::SWITCHING_PROTOCOLS
@@ -126,7 +126,7 @@ impl Transfer {
             }
             self.interim += 1 + response.fields.lines().map(<[u8]>::len).sum::<usize>() / 1024;
             if self.interim > MOST_INTERIM_RESPONSES {
-                return Poll::Ready(Err(blame::backend(Broken::Malformed(
+                return Poll::Ready(Err(blame::backend(TransportError::Malformed(
                     "over 1,000 interim responses, or 1 MiB of them",
                 ))));
             }
@@ -134,34 +134,34 @@ impl Transfer {
         }
         if end.expects == Continue::Awaited
             && end
-                .alarm
-                .poll(cx, self.up.stirred_at + CONTINUE_AFTER)
+                .timer
+                .poll(cx, self.up.last_progress + CONTINUE_AFTER)
                 .is_ready()
         {
             end.inform(&mut Response::new(StatusCode::CONTINUE, Fields::new()));
         }
         if end.client.backlog() > 0
-            && let Poll::Ready(Err(broken)) = end.client.poll_flush(cx)
+            && let Poll::Ready(Err(error)) = end.client.poll_flush(cx)
         {
-            return Poll::Ready(Err(blame::client(broken)));
+            return Poll::Ready(Err(blame::client(error)));
         }
-        self.poll_trouble(cx, end, limits, lease).map(Err)
+        self.poll_failure(cx, end, limits, lease).map(Err)
     }
 
     /// Relays the response's body. With `whole_upload`, also waits for the request's to end.
     pub fn poll_body(
         &mut self,
         cx: &mut Context<'_>,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
         limits: &Limits,
         lease: &Lease,
         whole_upload: bool,
     ) -> Poll<Result<(), Failure>> {
         self.down
             .advance(cx, &mut self.backend, end.client)
-            .map_err(|(at, broken)| match at {
-                End::Source => blame::backend(broken),
-                End::Sink => blame::client(broken),
+            .map_err(|(at, error)| match at {
+                End::Source => blame::backend(error),
+                End::Sink => blame::client(error),
             })?;
         if self.down.state == State::Done && !whole_upload {
             return Poll::Ready(Ok(()));
@@ -172,13 +172,13 @@ impl Transfer {
         if self.down.state == State::Done && upload_is_over() {
             return Poll::Ready(Ok(()));
         }
-        self.poll_trouble(cx, end, limits, lease).map(Err)
+        self.poll_failure(cx, end, limits, lease).map(Err)
     }
 
     fn send_body(
         &mut self,
         cx: &mut Context<'_>,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
     ) -> Result<(), Failure> {
         let sent = self
             .up
@@ -187,17 +187,17 @@ impl Transfer {
             end.expects = Continue::NotAsked;
         }
         match sent {
-            Err((End::Source, broken)) => Err(blame::client(broken)),
+            Err((End::Source, error)) => Err(blame::client(error)),
             // A backend that stops taking the body may have said why, so its response decides.
             Err((End::Sink, _)) | Ok(()) => Ok(()),
         }
     }
 
     /// Ready once the client has left or a timeout has passed.
-    fn poll_trouble(
+    fn poll_failure(
         &self,
         cx: &mut Context<'_>,
-        end: &mut ClientEnd<'_, impl Client>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
         limits: &Limits,
         lease: &Lease,
     ) -> Poll<Failure> {
@@ -212,13 +212,16 @@ impl Transfer {
         let owes_body = !limits.grpc && end.expects != Continue::Awaited;
         let silence = match (begun || limits.grpc, up.state) {
             (true, _) => (
-                up.stirred_at
-                    .max(down.stirred_at)
+                up.last_progress
+                    .max(down.last_progress)
                     .deadline(limits.stream_idle),
                 Timeout::ResponseIdle,
             ),
             (false, State::Running) => (Time::NEVER, Timeout::NoResponse),
-            (false, _) => (up.stirred_at.deadline(limits.response), Timeout::NoResponse),
+            (false, _) => (
+                up.last_progress.deadline(limits.response),
+                Timeout::NoResponse,
+            ),
         };
         let timeouts = [
             (limits.deadline, Timeout::Deadline),
@@ -236,13 +239,13 @@ impl Transfer {
             ),
             silence,
         ];
-        Timeout::poll_first(cx, end.alarm, lease, timeouts)
+        Timeout::poll_first(cx, end.timer, lease, timeouts)
     }
 }
 
-impl<C: Client> Waiter for ClientEnd<'_, C> {
-    fn alarm(&mut self) -> &mut Alarm {
-        self.alarm
+impl<C: ClientCodec> Waiter for ClientEnd<'_, C> {
+    fn timer(&mut self) -> &mut Timer {
+        self.timer
     }
 
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -250,7 +253,7 @@ impl<C: Client> Waiter for ClientEnd<'_, C> {
     }
 }
 
-impl<C: Client> ClientEnd<'_, C> {
+impl<C: ClientCodec> ClientEnd<'_, C> {
     fn inform(&mut self, response: &mut Response) {
         if response.status == StatusCode::CONTINUE
             && std::mem::replace(&mut self.expects, Continue::Sent) == Continue::Sent

@@ -3,7 +3,7 @@
 use std::task::{Context, Poll, ready};
 
 use crate::message::Fields;
-use crate::net::{Broken, Piece, Socket, Source};
+use crate::net::{Piece, Socket, Source, TransportError};
 use crate::policy::Policy;
 
 const MOST_HELD: usize = 64 * 1024;
@@ -45,7 +45,7 @@ impl<'a> Upload<'a> {
     }
 
     /// Stops holding, once the current attempt has had all that is held.
-    pub fn let_go(&mut self) {
+    pub fn stop_holding(&mut self) {
         self.held.take_if(|held| self.replayed == held.len());
     }
 
@@ -67,7 +67,7 @@ pub struct Reader<'r, 'a, S> {
 }
 
 impl<S: Source> Source for Reader<'_, '_, S> {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         let upload = &mut *self.upload;
         self.fresh = upload
             .held
@@ -80,7 +80,7 @@ impl<S: Source> Source for Reader<'_, '_, S> {
         if upload.end.is_none() {
             match ready!(self.client.poll_piece(cx))? {
                 Piece::Data(data) if upload.taken + data.len() as u64 > upload.max_body => {
-                    return Poll::Ready(Err(Broken::BodyTooLarge));
+                    return Poll::Ready(Err(TransportError::BodyTooLarge));
                 }
                 Piece::Data(data) => {
                     upload

@@ -14,9 +14,9 @@ use crate::balance::{Acquired, Lease, Request, State, Ticket, Tried};
 use crate::config::{Address, PoolId, Udp};
 use crate::failure::{Failure, Reason, Side};
 use crate::net::datagram::{Batch, Link, Path, Readable};
-use crate::net::{Alarm, clock};
-use crate::proxy::account::Account;
-use crate::proxy::{Permit, Upstream, View};
+use crate::net::{Timer, clock};
+use crate::proxy::record::RequestRecord;
+use crate::proxy::{FrontendSnapshot, Permit, WorkerPool};
 use crate::time::Time;
 use crate::upstream::connect_failure;
 
@@ -26,11 +26,11 @@ const SILENCE: Duration = Duration::from_secs(2);
 pub struct Flow<'a> {
     port: &'a Port,
     path: Path,
-    view: Rc<View>,
+    snapshot: Rc<FrontendSnapshot>,
     pool: PoolId,
     stage: Stage,
     permit: Option<Permit>,
-    account: Account,
+    record: RequestRecord,
     tried: Tried,
     /// Every datagram so far, until one is known to have arrived or there is no room for one.
     held: Option<Held<'a>>,
@@ -42,7 +42,7 @@ pub struct Flow<'a> {
     /// The first datagram since the last reply; `NEVER` if there is none.
     unanswered_since: Time,
     reviewed_at: Time,
-    alarm: Alarm,
+    timer: Timer,
     /// The stage has changed since the last step began.
     moved: bool,
     waker: Waker,
@@ -62,16 +62,20 @@ enum Stage {
 impl<'a> Flow<'a> {
     /// A flow that is refused is over from the start.
     pub fn open(port: &'a Port, path: Path, now: Time) -> Flow<'a> {
-        let view = port.site.view();
-        let pool = view.plan.settings.pool.expect("a UDP frontend has a pool");
-        view.counters.connection_opened();
+        let snapshot = port.frontend.snapshot();
+        let pool = snapshot
+            .plan
+            .settings
+            .pool
+            .expect("a UDP frontend has a pool");
+        snapshot.counters.connection_opened();
         let mut flow = Flow {
             port,
             path,
             pool,
             stage: Stage::Over,
-            permit: port.gate.enter(view.plan.max_connections),
-            account: Account::open(path.client.ip().to_canonical(), now),
+            permit: port.gate.enter(snapshot.plan.max_connections),
+            record: RequestRecord::open(path.client.ip().to_canonical(), now),
             tried: Tried::new(),
             held: Some(Held::new(&port.allowance)),
             owed: 0,
@@ -79,13 +83,13 @@ impl<'a> Flow<'a> {
             active_at: now,
             unanswered_since: Time::NEVER,
             reviewed_at: now,
-            alarm: Alarm::default(),
+            timer: Timer::default(),
             moved: false,
             waker: Waker::noop().clone(),
-            view,
+            snapshot,
         };
         if flow.permit.is_some() {
-            flow.account.pool = Some(pool);
+            flow.record.pool = Some(pool);
             flow.acquire(now);
         } else {
             let cause = "the frontend has max_connections flows already";
@@ -116,7 +120,7 @@ impl<'a> Flow<'a> {
         let mut leaves = lease.is_cut();
         if now.since(self.unanswered_since.max(self.reviewed_at)) >= SILENCE {
             (self.reviewed_at, self.held) = (now, None);
-            if self.view.plan.settings.udp.replies.is_none() {
+            if self.snapshot.plan.settings.udp.replies.is_none() {
                 // For one-way traffic, no refusal is all the success there is.
                 lease.succeeded(SILENCE, now);
             }
@@ -131,8 +135,8 @@ impl<'a> Flow<'a> {
     /// Sends the client's datagrams to the backend, or holds them until there is one.
     pub fn forward(&mut self, batch: &mut Batch, run: Range<usize>, now: Time) {
         let bytes = batch.bytes(run.clone()) as u64;
-        self.view.counters.received(bytes);
-        self.account.bytes_in += bytes;
+        self.snapshot.counters.received(bytes);
+        self.record.bytes_in += bytes;
         (self.active_at, self.unanswered_since) = (now, self.unanswered_since.min(now));
         self.owed += run.len() as u64 * u64::from(self.settings().replies.unwrap_or(0));
 
@@ -167,7 +171,7 @@ impl<'a> Flow<'a> {
                 let answer = match ticket.poll(cx, clock::now()) {
                     Poll::Ready(answer) => answer,
                     Poll::Pending => {
-                        ready!(self.alarm.poll(cx, ticket.expires()));
+                        ready!(self.timer.poll(cx, ticket.expires()));
                         Err(ticket.expire())
                     }
                 };
@@ -177,7 +181,7 @@ impl<'a> Flow<'a> {
                 if let Poll::Ready(ready) = readable.poll(cx) {
                     return Poll::Ready(self.relay_replies(ready, clock::now()));
                 }
-                ready!(self.alarm.poll(cx, self.deadline()));
+                ready!(self.timer.poll(cx, self.deadline()));
                 self.time_out(clock::now());
             }
         }
@@ -188,12 +192,12 @@ impl<'a> Flow<'a> {
         self.began = now;
         let request = Request {
             tried: &self.tried,
-            ..Request::new(self.account.client)
+            ..Request::new(self.record.client)
         };
-        let acquired = self
-            .upstream()
-            .handle
-            .acquire(&request, now, &mut *self.port.site.rng());
+        let acquired =
+            self.upstream()
+                .handle
+                .acquire(&request, now, &mut *self.port.frontend.rng());
         match acquired {
             Acquired::Lease(lease) => self.connect(lease, false, now),
             Acquired::Queued(ticket) => self.enter(Stage::Queued(ticket)),
@@ -203,7 +207,7 @@ impl<'a> Flow<'a> {
 
     fn leave_queue(&mut self, answer: Result<Lease, Failure>, now: Time) {
         let waited = now.since(mem::replace(&mut self.began, now));
-        self.account.waiting += waited;
+        self.record.waiting += waited;
         self.upstream().counters.queue_wait(waited);
         (self.active_at, self.unanswered_since) = (now, now);
         match answer {
@@ -258,11 +262,11 @@ impl<'a> Flow<'a> {
         failure.sent = self.held.is_none();
         lease.failed(&failure, now.since(self.began), now);
         self.tried.add(&lease, failure.sent);
-        self.account.backend = Some(lease.backend().clone());
+        self.record.backend = Some(lease.backend().clone());
         drop(lease);
         let may_retry = !failure.sent && failure.side == Side::Backend;
         if may_retry && self.upstream().handle.try_retry(&self.tried, now) {
-            self.account.retries += 1;
+            self.record.retries += 1;
             self.upstream().counters.retry();
             self.acquire(now);
         } else {
@@ -286,14 +290,14 @@ impl<'a> Flow<'a> {
     }
 
     fn answered(&mut self, count: usize, bytes: usize, now: Time) {
-        if let (None, Stage::Linked { lease, .. }) = (self.account.at_backend, &mut self.stage) {
+        if let (None, Stage::Linked { lease, .. }) = (self.record.at_backend, &mut self.stage) {
             let latency = now.since(self.began);
             lease.succeeded(latency, now);
             self.upstream().counters.backend_response(latency);
-            (self.account.at_backend, self.held) = (Some(latency), None);
+            (self.record.at_backend, self.held) = (Some(latency), None);
         }
-        self.view.counters.sent(bytes as u64);
-        self.account.bytes_out += bytes as u64;
+        self.snapshot.counters.sent(bytes as u64);
+        self.record.bytes_out += bytes as u64;
         (self.active_at, self.unanswered_since) = (now, Time::NEVER);
         self.owed = self.owed.saturating_sub(count as u64);
         self.end_if_complete();
@@ -332,13 +336,13 @@ impl<'a> Flow<'a> {
     /// Called once for each flow.
     fn end(&mut self, failure: Option<Failure>) {
         if let Stage::Linked { lease, .. } = &self.stage {
-            self.account.backend = Some(lease.backend().clone());
+            self.record.backend = Some(lease.backend().clone());
         }
         (self.permit, self.held) = (None, None);
         self.enter(Stage::Over);
-        self.view.counters.connection_closed();
-        self.account
-            .close(&self.port.site, &self.view, None, failure.as_ref());
+        self.snapshot.counters.connection_closed();
+        self.record
+            .close(&self.port.frontend, &self.snapshot, None, failure.as_ref());
     }
 
     /// Has the flow's future look again, at another link or at none.
@@ -348,21 +352,21 @@ impl<'a> Flow<'a> {
     }
 
     fn is_in_current_pool(&self) -> bool {
-        let view = self.port.site.view();
-        let current = view
+        let snapshot = self.port.frontend.snapshot();
+        let current = snapshot
             .plan
             .settings
             .pool
-            .map(|pool| &view.upstream(pool).plan.settings.name);
+            .map(|pool| &snapshot.upstream(pool).plan.settings.name);
         current == Some(&self.upstream().plan.settings.name)
     }
 
     fn settings(&self) -> Udp {
-        self.view.plan.settings.udp
+        self.snapshot.plan.settings.udp
     }
 
-    fn upstream(&self) -> &Upstream {
-        self.view.upstream(self.pool)
+    fn upstream(&self) -> &WorkerPool {
+        self.snapshot.upstream(self.pool)
     }
 }
 

@@ -21,7 +21,7 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::task::yield_now;
 
-use super::{Gate, Occupancy, Site};
+use super::{ConnectionCount, ConnectionLimiter, WorkerFrontend};
 use crate::net::clock;
 use crate::net::datagram::{Batch, Listener, Path};
 use crate::time::Time;
@@ -32,9 +32,9 @@ const LINGER: Duration = Duration::from_secs(1);
 
 /// What the flows of one listening socket share.
 struct Port {
-    site: Rc<Site>,
+    frontend: Rc<WorkerFrontend>,
     listener: Listener,
-    gate: Arc<Gate>,
+    gate: Arc<ConnectionLimiter>,
     /// Holds clients' datagrams or replies, never both: each kind is sent before the other is read.
     batch: RefCell<Batch>,
     allowance: held::Allowance,
@@ -47,16 +47,19 @@ type Table<'a> = RefCell<HashMap<Path, SharedFlow<'a>>>;
 
 /// Serves one socket until `stop`. Its flows last through reloads.
 pub async fn serve(
-    site: Rc<Site>,
+    frontend: Rc<WorkerFrontend>,
     socket: UdpSocket,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let port = Port {
         listener: Listener::new(socket)?,
-        gate: Gate::new(site.view().plan.occupancy.clone(), Occupancy::default()),
+        gate: ConnectionLimiter::new(
+            frontend.snapshot().plan.connections.clone(),
+            ConnectionCount::default(),
+        ),
         batch: RefCell::default(),
         allowance: held::Allowance::default(),
-        site,
+        frontend,
     };
     let table = Table::default();
     let mut flows = FuturesUnordered::new();

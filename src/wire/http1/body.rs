@@ -4,7 +4,7 @@
 
 use super::head::{head_end, parse_trailers, write_fields};
 use crate::message::Fields;
-use crate::net::{Broken, Buffer};
+use crate::net::{Buffer, TransportError};
 use crate::wire::rules;
 
 /// The longest chunk-size line, extensions included.
@@ -81,7 +81,7 @@ impl Decoder {
         }
     }
 
-    pub fn decode(&mut self, input: &[u8], max_trailers: usize) -> Result<Step, Broken> {
+    pub fn decode(&mut self, input: &[u8], max_trailers: usize) -> Result<Step, TransportError> {
         let (step, next) = match self.0 {
             State::Length(0) => return Ok(Step::End(0, None)),
             _ if input.is_empty() => return Ok(Step::NeedMore),
@@ -98,13 +98,15 @@ impl Decoder {
             State::ChunkEnd => match input {
                 [b'\r', b'\n', ..] => (Step::Skip(2), State::ChunkSize),
                 [b'\r'] => return Ok(Step::NeedMore),
-                _ => return Err(Broken::Malformed("a chunk is longer than its size")),
+                _ => return Err(TransportError::Malformed("a chunk is longer than its size")),
             },
             State::Trailers(_) if input.starts_with(b"\r\n") => {
                 (Step::End(2, None), State::Length(0))
             }
             State::Trailers(_) if input[0] == b'\n' => {
-                return Err(Broken::Malformed("a chunked body ends in a bare line feed"));
+                return Err(TransportError::Malformed(
+                    "a chunked body ends in a bare line feed",
+                ));
             }
             State::Trailers(searched) => match head_end(input, searched) {
                 Some(end) if end <= max_trailers => (
@@ -115,7 +117,7 @@ impl Decoder {
                     (Step::NeedMore, State::Trailers(input.len()))
                 }
                 _ => {
-                    return Err(Broken::HeadTooLarge(
+                    return Err(TransportError::HeadTooLarge(
                         "the trailers are larger than max_header_size",
                     ));
                 }
@@ -127,8 +129,8 @@ impl Decoder {
 }
 
 /// The length of the chunk-size line at the front of `input`, and the size that it gives.
-fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, Broken> {
-    const BAD: Broken = Broken::Malformed("a chunk size is not valid");
+fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, TransportError> {
+    const BAD: TransportError = TransportError::Malformed("a chunk size is not valid");
     let input = &input[..input.len().min(LONGEST_CHUNK_LINE)];
     let Some(feed) = input.iter().position(|&byte| byte == b'\n') else {
         return if input.len() < LONGEST_CHUNK_LINE {

@@ -7,8 +7,8 @@ use http::{Method, Version};
 use super::body::{Decoder, Framing, Step, write_chunk, write_last_chunk};
 use super::head::{self, Parsed};
 use crate::message::{Body, Fields, Request, Response};
-use crate::net::{Broken, Piece, Sink, Socket, Source, Stream};
-use crate::wire::{Client, rules};
+use crate::net::{Piece, Sink, Socket, Source, Stream, TransportError};
+use crate::wire::{ClientCodec, rules};
 
 pub struct Connection {
     pub stream: Stream,
@@ -61,7 +61,7 @@ impl Connection {
         !all_said && !self.stream.unfinished
     }
 
-    pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Broken>> {
+    pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, TransportError>> {
         let request = ready!(self.poll_head(cx, head::parse_request))?;
         self.version = request.version;
         Poll::Ready(Ok(request))
@@ -77,7 +77,10 @@ impl Connection {
     }
 
     /// The next head, interim or final.
-    pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
+    pub fn poll_response(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response, TransportError>> {
         let to_head = self.asked_head;
         self.poll_head(cx, |input| head::parse_response(input, to_head))
     }
@@ -85,8 +88,8 @@ impl Connection {
     fn poll_head<Head>(
         &mut self,
         cx: &mut Context<'_>,
-        parse: impl Fn(&[u8]) -> Result<Option<Parsed<Head>>, Broken>,
-    ) -> Poll<Result<Head, Broken>> {
+        parse: impl Fn(&[u8]) -> Result<Option<Parsed<Head>>, TransportError>,
+    ) -> Poll<Result<Head, TransportError>> {
         loop {
             let input = self.stream.input.bytes();
             let input = &input[..input.len().min(self.max_head as usize)];
@@ -107,14 +110,14 @@ impl Connection {
             }
             self.searched = input.len() as u32;
             if ready!(self.stream.poll_fill(cx))? == 0 {
-                return Poll::Ready(Err(Broken::Closed));
+                return Poll::Ready(Err(TransportError::Closed));
             }
         }
     }
 }
 
 impl Source for Connection {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         loop {
             match self
                 .incoming
@@ -130,7 +133,7 @@ impl Source for Connection {
                 }
                 Step::NeedMore => match ready!(self.stream.poll_fill(cx))? {
                     0 if self.incoming.ends_at_close() => return Poll::Ready(Ok(Piece::End(None))),
-                    0 => return Poll::Ready(Err(Broken::Closed)),
+                    0 => return Poll::Ready(Err(TransportError::Closed)),
                     _ => {}
                 },
             }
@@ -170,7 +173,7 @@ impl Sink for Connection {
         self.stream.backlog()
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         ready!(self.stream.poll_flush(cx))?;
         self.stream.unfinished &= self.sending;
         Poll::Ready(Ok(()))
@@ -181,7 +184,7 @@ impl Sink for Connection {
     }
 }
 
-impl Client for Connection {
+impl ClientCodec for Connection {
     fn inform(&mut self, response: &mut Response) {
         if self.version == Version::HTTP_11 {
             head::write_response(&mut self.stream.output, response, self.version, true);

@@ -10,7 +10,7 @@ use httparse::{Header, ParserConfig, Status};
 
 use super::Framing;
 use crate::message::{Body, Fields, Name, Request, Response};
-use crate::net::{Broken, Buffer};
+use crate::net::{Buffer, TransportError};
 use crate::wire::rules::{self, MOST_FIELDS};
 
 const USUAL_FIELDS: usize = 64;
@@ -36,26 +36,34 @@ pub fn head_end(input: &[u8], searched: usize) -> Option<usize> {
 }
 
 /// `None` until the whole head has arrived.
-pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, Broken> {
+pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, TransportError> {
     with_room(|room| request_in(input, room))
 }
 
 /// `None` until the whole head has arrived. `to_head` says that the request was a `HEAD`.
-pub fn parse_response(input: &[u8], to_head: bool) -> Result<Option<Parsed<Response>>, Broken> {
+pub fn parse_response(
+    input: &[u8],
+    to_head: bool,
+) -> Result<Option<Parsed<Response>>, TransportError> {
     with_room(|room| response_in(input, to_head, room))
 }
 
 type Room<'a> = [MaybeUninit<Header<'a>>];
 
 /// Room for the most fields would span eight pages of the stack, so the usual number is tried first.
-fn with_room<'a, T>(parse: impl Fn(&mut Room<'a>) -> Result<T, Broken>) -> Result<T, Broken> {
+fn with_room<'a, T>(
+    parse: impl Fn(&mut Room<'a>) -> Result<T, TransportError>,
+) -> Result<T, TransportError> {
     match parse(&mut [MaybeUninit::uninit(); USUAL_FIELDS]) {
-        Err(Broken::HeadTooLarge(_)) => parse(&mut Box::new_uninit_slice(MOST_FIELDS)),
+        Err(TransportError::HeadTooLarge(_)) => parse(&mut Box::new_uninit_slice(MOST_FIELDS)),
         result => result,
     }
 }
 
-fn request_in<'a>(input: &'a [u8], room: &mut Room<'a>) -> Result<Option<Parsed<Request>>, Broken> {
+fn request_in<'a>(
+    input: &'a [u8],
+    room: &mut Room<'a>,
+) -> Result<Option<Parsed<Request>>, TransportError> {
     let mut raw = httparse::Request::new(&mut []);
     let status = raw
         .parse_with_uninit_headers(input, room)
@@ -69,10 +77,10 @@ fn request_in<'a>(input: &'a [u8], room: &mut Room<'a>) -> Result<Option<Parsed<
     let mut fields = collect(&input[..len], raw.headers);
 
     if fields.all(Name::Host).nth(1).is_some() {
-        return Err(Broken::Malformed("there are two Host fields"));
+        return Err(TransportError::Malformed("there are two Host fields"));
     }
     if version == Version::HTTP_11 && fields.get(Name::Host).is_none() {
-        return Err(Broken::Malformed("there is no Host field"));
+        return Err(TransportError::Malformed("there is no Host field"));
     }
     let framing = framing(&mut fields, version)?;
     let options = Options::take(&mut fields, version);
@@ -113,7 +121,7 @@ fn response_in<'a>(
     input: &'a [u8],
     to_head: bool,
     room: &mut Room<'a>,
-) -> Result<Option<Parsed<Response>>, Broken> {
+) -> Result<Option<Parsed<Response>>, TransportError> {
     let mut raw = httparse::Response::new(&mut []);
     let status = ParserConfig::default()
         // RFC 9112 section 5.1 has a proxy remove these spaces from a response.
@@ -151,7 +159,7 @@ fn response_in<'a>(
 }
 
 /// `section` is whole, with its closing empty line.
-pub fn parse_trailers(section: &[u8]) -> Result<Fields, Broken> {
+pub fn parse_trailers(section: &[u8]) -> Result<Fields, TransportError> {
     let mut room = vec![httparse::EMPTY_HEADER; MOST_FIELDS];
     let bare_feed =
         memchr::memchr_iter(b'\n', section).any(|feed| !section[..feed].ends_with(b"\r"));
@@ -163,8 +171,8 @@ pub fn parse_trailers(section: &[u8]) -> Result<Fields, Broken> {
     }
 }
 
-fn explain(error: httparse::Error) -> Broken {
-    Broken::Malformed(match error {
+fn explain(error: httparse::Error) -> TransportError {
+    TransportError::Malformed(match error {
         httparse::Error::TooManyHeaders => return rules::TOO_MANY_FIELDS,
         httparse::Error::HeaderName => "a field name is not valid, or a field is folded",
         httparse::Error::HeaderValue => "a field value has a control character",
@@ -200,20 +208,22 @@ fn body(framing: Framing) -> Body {
 }
 
 /// The framing that the fields state, if any.
-fn framing(fields: &mut Fields, version: Version) -> Result<Option<Framing>, Broken> {
+fn framing(fields: &mut Fields, version: Version) -> Result<Option<Framing>, TransportError> {
     let length = rules::content_length(fields)?;
     let mut codings = fields.all(Name::TransferEncoding);
     let Some(coding) = codings.next() else {
         return Ok(length.map(Framing::Length));
     };
     if length.is_some() {
-        Err(Broken::Malformed(
+        Err(TransportError::Malformed(
             "there are both Content-Length and Transfer-Encoding",
         ))
     } else if version == Version::HTTP_10 {
-        Err(Broken::Malformed("HTTP/1.0 has no Transfer-Encoding"))
+        Err(TransportError::Malformed(
+            "HTTP/1.0 has no Transfer-Encoding",
+        ))
     } else if !coding.eq_ignore_ascii_case(b"chunked") || codings.next().is_some() {
-        Err(Broken::Malformed(
+        Err(TransportError::Malformed(
             "the only supported Transfer-Encoding is chunked",
         ))
     } else {

@@ -12,10 +12,10 @@ use http::Method;
 use http::uri::Scheme;
 
 use super::body::{Incoming, Outgoing};
-use super::head::{self, Asked};
+use super::head::{self, ResponseContext};
 use super::{STREAM_WINDOW, library_head_limit};
 use crate::message::{Fields, Name, Request, Response};
-use crate::net::{Broken, Piece, Sink, Source, Stream};
+use crate::net::{Piece, Sink, Source, Stream, TransportError};
 
 /// Past this many streams, or the backend's own limit, another connection is opened.
 const MOST_STREAMS: usize = 100;
@@ -23,15 +23,18 @@ const MOST_STREAMS: usize = 100;
 const CONNECTION_WINDOW: u32 = 2 * MOST_STREAMS as u32 * STREAM_WINDOW;
 
 /// A connection that many exchanges share. Each of its streams holds one reference.
-pub struct Multiplexed {
+pub struct SharedConnection {
     sender: SendRequest<Bytes>,
     scheme: Scheme,
     retired: Cell<bool>,
 }
 
-impl Multiplexed {
+impl SharedConnection {
     /// The connection runs in a task of its own until its last reference and stream are gone.
-    pub async fn start(stream: Stream, max_head: usize) -> Result<Rc<Multiplexed>, Broken> {
+    pub async fn start(
+        stream: Stream,
+        max_head: usize,
+    ) -> Result<Rc<SharedConnection>, TransportError> {
         let scheme = if stream.tls().is_some() {
             Scheme::HTTPS
         } else {
@@ -50,13 +53,17 @@ impl Multiplexed {
             .await?;
         // Until the backend's settings say how many streams it takes, any number is a guess.
         poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
-            Poll::Ready(ended) => Poll::Ready(ended.map_err(Broken::from).and(Err(Broken::Closed))),
+            Poll::Ready(ended) => Poll::Ready(
+                ended
+                    .map_err(TransportError::from)
+                    .and(Err(TransportError::Closed)),
+            ),
             Poll::Pending if sender.current_max_send_streams() == 0 => Poll::Pending,
             Poll::Pending => Poll::Ready(Ok(())),
         })
         .await?;
         tokio::task::spawn_local(connection);
-        Ok(Rc::new(Multiplexed {
+        Ok(Rc::new(SharedConnection {
             sender,
             scheme,
             retired: Cell::new(false),
@@ -90,7 +97,7 @@ impl Multiplexed {
     pub fn stream(self: &Rc<Self>) -> Box<BackendStream> {
         Box::new(BackendStream {
             connection: self.clone(),
-            asked: Asked::default(),
+            context: ResponseContext::default(),
             outgoing: Outgoing::default(),
             response: None,
             incoming: None,
@@ -100,24 +107,28 @@ impl Multiplexed {
 
 /// Dropping it before its end cancels the stream.
 pub struct BackendStream {
-    connection: Rc<Multiplexed>,
-    asked: Asked,
+    connection: Rc<SharedConnection>,
+    context: ResponseContext,
     outgoing: Outgoing,
     response: Option<ResponseFuture>,
     incoming: Option<Incoming>,
 }
 
 impl BackendStream {
-    pub fn send_request(&mut self, request: &Request, max_head: usize) -> Result<(), Broken> {
+    pub fn send_request(
+        &mut self,
+        request: &Request,
+        max_head: usize,
+    ) -> Result<(), TransportError> {
         let head = head::write_request(request, self.connection.scheme.clone())?;
         let ended = request.body.is_empty();
         let sent = self.connection.sender.clone().send_request(head, ended);
         let (response, stream) = sent.map_err(|_| {
             self.connection.retire();
-            Broken::Refused
+            TransportError::Refused
         })?;
         let trailers = request.fields.get(Name::Te).is_some();
-        self.asked = Asked {
+        self.context = ResponseContext {
             head: request.method == Method::HEAD,
             trailers,
             max_head,
@@ -136,23 +147,26 @@ impl BackendStream {
         stream.map_or(Poll::Pending, |stream| stream.poll_reset(cx).map(drop))
     }
 
-    pub fn connection(&self) -> &Multiplexed {
+    pub fn connection(&self) -> &SharedConnection {
         &self.connection
     }
 
-    pub fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response, Broken>> {
-        let response = self.response.as_mut().ok_or(Broken::Closed)?;
+    pub fn poll_response(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response, TransportError>> {
+        let response = self.response.as_mut().ok_or(TransportError::Closed)?;
         if let Some(interim) = ready!(response.poll_informational(cx)) {
             return Poll::Ready(head::read_response(
                 &interim?.into_parts().0,
                 true,
-                self.asked,
+                self.context,
             ));
         }
         let (head, body) = ready!(Pin::new(response).poll(cx))?.into_parts();
         self.response = None;
-        let mut incoming = Incoming::new(body, self.asked.max_head);
-        let response = head::read_response(&head, incoming.is_spent(), self.asked)?;
+        let mut incoming = Incoming::new(body, self.context.max_head);
+        let response = head::read_response(&head, incoming.is_spent(), self.context)?;
         incoming.expect(response.body);
         // Data after a 204 or the like would reach an HTTP/1 client as its next response.
         self.incoming = (!response.body.is_empty()).then_some(incoming);
@@ -161,7 +175,7 @@ impl BackendStream {
 }
 
 impl Source for BackendStream {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         match &mut self.incoming {
             Some(incoming) => incoming.poll_piece(cx),
             None => Poll::Ready(Ok(Piece::End(None))),
@@ -188,7 +202,7 @@ impl Sink for BackendStream {
         self.outgoing.backlog()
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         self.outgoing.poll_flush(cx)
     }
 }

@@ -11,7 +11,7 @@ use h2::{RecvStream, SendStream};
 
 use super::head;
 use crate::message::{Body, Fields};
-use crate::net::{Broken, Piece};
+use crate::net::{Piece, TransportError};
 
 /// A stream's last data, up to this size, is handed over without asking for window.
 const SMALL_END: usize = 16 * 1024;
@@ -50,11 +50,11 @@ impl Incoming {
         self.ended && self.data.is_empty()
     }
 
-    pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+    pub fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         ready!(self.poll_data(cx))?;
         let count = self.data.len() as u64;
         if (self.owed).is_some_and(|owed| count > owed || (count == 0 && owed > 0)) {
-            return Poll::Ready(Err(Broken::Malformed(
+            return Poll::Ready(Err(TransportError::Malformed(
                 "the body's length is not its Content-Length",
             )));
         }
@@ -72,7 +72,7 @@ impl Incoming {
     }
 
     /// Ready once there is data, or there will be no more.
-    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         while self.data.is_empty() && !self.ended {
             let Some(data) = ready!(self.stream.poll_data(cx)) else {
                 break;
@@ -104,7 +104,7 @@ enum End {
     #[default]
     NotYet,
     Plain,
-    Trailers(Box<Result<http::HeaderMap, Broken>>),
+    Trailers(Box<Result<http::HeaderMap, TransportError>>),
     Sent,
 }
 
@@ -134,7 +134,7 @@ impl Outgoing {
         self.queued.len()
     }
 
-    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         let Some(stream) = &mut self.stream else {
             return Poll::Ready(Ok(()));
         };
@@ -145,7 +145,7 @@ impl Outgoing {
                 count = count.min(stream.capacity());
             }
             if count == 0 {
-                ready!(stream.poll_capacity(cx)).ok_or(Broken::Closed)??;
+                ready!(stream.poll_capacity(cx)).ok_or(TransportError::Closed)??;
                 continue;
             }
             let data = match count == self.queued.len() {

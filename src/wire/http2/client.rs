@@ -9,8 +9,8 @@ use h2::{Reason, RecvStream};
 use super::body::{Incoming, Outgoing};
 use super::{STREAM_WINDOW, head, library_head_limit};
 use crate::message::{Body, Fields, Request, Response};
-use crate::net::{Broken, Piece, Sink, Source, Stream};
-use crate::wire::Client;
+use crate::net::{Piece, Sink, Source, Stream, TransportError};
+use crate::wire::ClientCodec;
 
 pub const MOST_CLIENT_STREAMS: u32 = 256;
 /// Far above one stream's, so that a few stalled uploads don't block the rest.
@@ -19,9 +19,12 @@ const CONNECTION_WINDOW: u32 = 64 * STREAM_WINDOW;
 /// gRPC messages costs 13 MiB by its reckoning.
 const SMALL_FRAME_BUDGET: usize = 32 * 1024 * 1024;
 
-pub type ClientConnection<'a> = h2::server::Connection<&'a mut Stream, Bytes>;
+pub type ServerConnection<'a> = h2::server::Connection<&'a mut Stream, Bytes>;
 
-pub async fn accept(stream: &mut Stream, max_head: usize) -> Result<ClientConnection<'_>, Broken> {
+pub async fn accept(
+    stream: &mut Stream,
+    max_head: usize,
+) -> Result<ServerConnection<'_>, TransportError> {
     let handshake = Builder::new()
         .max_concurrent_streams(MOST_CLIENT_STREAMS)
         // A browser that leaves a page cancels all that it has just asked for.
@@ -39,7 +42,7 @@ pub struct ClientStream {
     responder: SendResponse<Bytes>,
     outgoing: Outgoing,
     /// Why the head could not be sent, for the next flush to report.
-    unsent: Option<Broken>,
+    unsent: Option<TransportError>,
 }
 
 impl ClientStream {
@@ -47,7 +50,7 @@ impl ClientStream {
         request: http::Request<RecvStream>,
         responder: SendResponse<Bytes>,
         max_head: usize,
-    ) -> (ClientStream, Result<Request, Broken>) {
+    ) -> (ClientStream, Result<Request, TransportError>) {
         let (head, body) = request.into_parts();
         let mut incoming = Incoming::new(body, max_head);
         // Some clients end a request that has no body with an empty frame. An error here recurs.
@@ -72,7 +75,7 @@ impl ClientStream {
 }
 
 impl Source for ClientStream {
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, Broken>> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         self.incoming.poll_piece(cx)
     }
 
@@ -94,15 +97,15 @@ impl Sink for ClientStream {
         self.outgoing.backlog()
     }
 
-    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         match self.unsent.take() {
-            Some(broken) => Poll::Ready(Err(broken)),
+            Some(error) => Poll::Ready(Err(error)),
             None => self.outgoing.poll_flush(cx),
         }
     }
 }
 
-impl Client for ClientStream {
+impl ClientCodec for ClientStream {
     fn inform(&mut self, response: &mut Response) {
         let sent = head::write_response(response)
             .and_then(|head| Ok(self.responder.send_informational(head)?));
@@ -115,7 +118,7 @@ impl Client for ClientStream {
             .and_then(|head| Ok(self.responder.send_response(head, ended)?))
         {
             Ok(stream) => self.outgoing.open(stream, ended),
-            Err(broken) => self.unsent = Some(broken),
+            Err(error) => self.unsent = Some(error),
         }
     }
 

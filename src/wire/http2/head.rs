@@ -4,17 +4,18 @@ use http::uri::{Authority, PathAndQuery, Scheme, Uri};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, header};
 
 use crate::message::{Body, Fields, Name, Request, Response};
-use crate::net::Broken;
+use crate::net::TransportError;
 use crate::wire::rules;
 
-const NOT_FOR_HTTP2: Broken = Broken::Malformed("the message is not valid in HTTP/2");
+const NOT_FOR_HTTP2: TransportError =
+    TransportError::Malformed("the message is not valid in HTTP/2");
 
 /// `ended` says that the stream has no body.
 pub fn read_request(
     head: &http::request::Parts,
     ended: bool,
     max_head: usize,
-) -> Result<Request, Broken> {
+) -> Result<Request, TransportError> {
     let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let mut fields = Fields::new();
     let mut hosts = head.headers.get_all(header::HOST).iter().map(text);
@@ -22,7 +23,7 @@ pub fn read_request(
         (Some(authority), ..) => authority.as_str().as_bytes(),
         (None, Some(host), None) => host,
         _ => {
-            return Err(Broken::Malformed(
+            return Err(TransportError::Malformed(
                 "there must be an :authority or one Host field",
             ));
         }
@@ -62,7 +63,7 @@ pub fn read_request(
 
 /// What a response is read against.
 #[derive(Clone, Copy, Default)]
-pub struct Asked {
+pub struct ResponseContext {
     pub head: bool,
     pub trailers: bool,
     pub max_head: usize,
@@ -71,20 +72,20 @@ pub struct Asked {
 pub fn read_response(
     head: &http::response::Parts,
     ended: bool,
-    asked: Asked,
-) -> Result<Response, Broken> {
+    context: ResponseContext,
+) -> Result<Response, TransportError> {
     let mut fields = Fields::new();
-    read_fields(&mut fields, &head.headers, asked.max_head, |_| true)?;
-    let body = match read_body(&mut fields, &head.headers, ended, asked.trailers)? {
+    read_fields(&mut fields, &head.headers, context.max_head, |_| true)?;
+    let body = match read_body(&mut fields, &head.headers, ended, context.trailers)? {
         // With no length, an HTTP/1 client would wait for the connection to close.
-        Body::None if !asked.head && head.status != http::StatusCode::NOT_MODIFIED => {
+        Body::None if !context.head && head.status != http::StatusCode::NOT_MODIFIED => {
             fields.add(Name::ContentLength, b"0");
             Body::Sized(0)
         }
         body => body,
     };
     let mut response = Response::new(head.status, fields);
-    rules::set_body(&mut response, body, asked.head);
+    rules::set_body(&mut response, body, context.head);
     Ok(response)
 }
 
@@ -94,7 +95,7 @@ fn read_body(
     headers: &HeaderMap,
     ended: bool,
     trailers: bool,
-) -> Result<Body, Broken> {
+) -> Result<Body, TransportError> {
     Ok(match rules::content_length(fields)? {
         None if ended => Body::None,
         Some(length) if ended || !(trailers || headers.contains_key(header::TRAILER)) => {
@@ -104,7 +105,7 @@ fn read_body(
     })
 }
 
-pub fn read_trailers(headers: &HeaderMap, max_head: usize) -> Result<Fields, Broken> {
+pub fn read_trailers(headers: &HeaderMap, max_head: usize) -> Result<Fields, TransportError> {
     let mut fields = Fields::new();
     read_fields(&mut fields, headers, max_head, |_| true)?;
     Ok(rules::trailers(fields))
@@ -116,7 +117,7 @@ fn read_fields(
     headers: &HeaderMap,
     room: usize,
     wanted: impl Fn(&HeaderName) -> bool,
-) -> Result<(), Broken> {
+) -> Result<(), TransportError> {
     if headers.len() > rules::MOST_FIELDS {
         return Err(rules::TOO_MANY_FIELDS);
     }
@@ -139,7 +140,10 @@ fn text(value: &HeaderValue) -> &[u8] {
     value.as_bytes().trim_ascii()
 }
 
-pub fn write_request(request: &Request, scheme: Scheme) -> Result<http::Request<()>, Broken> {
+pub fn write_request(
+    request: &Request,
+    scheme: Scheme,
+) -> Result<http::Request<()>, TransportError> {
     let mut uri = http::uri::Parts::default();
     uri.path_and_query = Some(request.target().try_into().map_err(|_| NOT_FOR_HTTP2)?);
     let host = request.fields.get(Name::Host).unwrap_or_default();
@@ -152,14 +156,14 @@ pub fn write_request(request: &Request, scheme: Scheme) -> Result<http::Request<
     Ok(head)
 }
 
-pub fn write_response(response: &Response) -> Result<http::Response<()>, Broken> {
+pub fn write_response(response: &Response) -> Result<http::Response<()>, TransportError> {
     let mut head = http::Response::new(());
     *head.status_mut() = response.status;
     *head.headers_mut() = write_fields(&response.fields)?;
     Ok(head)
 }
 
-pub fn write_fields(fields: &Fields) -> Result<HeaderMap, Broken> {
+pub fn write_fields(fields: &Fields) -> Result<HeaderMap, TransportError> {
     let mut headers =
         HeaderMap::try_with_capacity(fields.iter().len()).map_err(|_| NOT_FOR_HTTP2)?;
     for (name, value) in fields.iter() {

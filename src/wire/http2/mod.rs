@@ -7,10 +7,10 @@ mod head;
 
 use std::io;
 
-pub use backend::{BackendStream, Multiplexed};
-pub use client::{ClientConnection, ClientStream, MOST_CLIENT_STREAMS, accept};
+pub use backend::{BackendStream, SharedConnection};
+pub use client::{ClientStream, MOST_CLIENT_STREAMS, ServerConnection, accept};
 
-use crate::net::Broken;
+use crate::net::TransportError;
 
 /// What a client with prior knowledge says first (RFC 9113 section 3.4).
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -25,16 +25,16 @@ fn library_head_limit(max_head: usize) -> u32 {
         .saturating_mul(2)
 }
 
-impl From<h2::Error> for Broken {
-    fn from(error: h2::Error) -> Broken {
+impl From<h2::Error> for TransportError {
+    fn from(error: h2::Error) -> TransportError {
         // A stream fails with the peer's GOAWAY only if it lies beyond the last one processed.
         let unprocessed = error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM);
         if error.is_remote() && unprocessed {
-            Broken::Refused
+            TransportError::Refused
         } else if error.is_library() {
-            Broken::Malformed("the peer broke the rules of HTTP/2")
+            TransportError::Malformed("the peer broke the rules of HTTP/2")
         } else {
-            Broken::Io(io::Error::other(error))
+            TransportError::Io(io::Error::other(error))
         }
     }
 }

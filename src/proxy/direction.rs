@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::blame;
 use crate::balance::Lease;
 use crate::failure::{Failure, Reason};
-use crate::net::{Alarm, Broken, End, Pump, Sink, Source, clock};
+use crate::net::{End, Pump, Sink, Source, Timer, TransportError, clock};
 use crate::time::Time;
 
 #[derive(Default)]
@@ -15,8 +15,8 @@ pub struct Direction {
     pump: Pump,
     pub state: State,
     /// When a byte last moved.
-    pub stirred_at: Time,
-    /// `stirred_at` is as good as now, so the clock need not be read.
+    pub last_progress: Time,
+    /// `last_progress` is as good as now, so the clock need not be read.
     just_begun: bool,
 }
 
@@ -34,7 +34,7 @@ impl Direction {
         Direction {
             pump: Pump::default(),
             state: State::Running,
-            stirred_at: now,
+            last_progress: now,
             just_begun: true,
         }
     }
@@ -45,13 +45,13 @@ impl Direction {
         cx: &mut Context<'_>,
         source: &mut impl Source,
         sink: &mut impl Sink,
-    ) -> Result<(), (End, Broken)> {
+    ) -> Result<(), (End, TransportError)> {
         if self.state != State::Running {
             return Ok(());
         }
         let polled = self.pump.poll(cx, source, sink);
-        if mem::take(&mut self.pump.stirred) & !mem::take(&mut self.just_begun) {
-            self.stirred_at = clock::now();
+        if mem::take(&mut self.pump.progressed) & !mem::take(&mut self.just_begun) {
+            self.last_progress = clock::now();
         }
         let Poll::Ready(result) = polled else {
             return Ok(());
@@ -61,7 +61,7 @@ impl Direction {
         } else {
             State::Failed
         };
-        result.map_err(|broken| (self.pump.at, broken))
+        result.map_err(|error| (self.pump.at, error))
     }
 
     pub fn waits_for(&self, end: End) -> bool {
@@ -80,7 +80,7 @@ impl Direction {
     /// When the wait for `end`, if there is one, has lasted `limit`.
     pub fn stalls_at(&self, end: End, limit: Option<Duration>) -> Time {
         if self.waits_for(end) {
-            self.stirred_at.deadline(limit)
+            self.last_progress.deadline(limit)
         } else {
             Time::NEVER
         }
@@ -105,7 +105,7 @@ impl Timeout {
     /// Ready with the first of `timeouts` that has passed, or when probes have cut the backend off.
     pub fn poll_first<const N: usize>(
         cx: &mut Context<'_>,
-        alarm: &mut Alarm,
+        timer: &mut Timer,
         lease: &Lease,
         timeouts: [(Time, Timeout); N],
     ) -> Poll<Failure> {
@@ -114,7 +114,7 @@ impl Timeout {
             return Poll::Ready(Failure::new(Reason::BackendClosed, cause).blameless());
         }
         match timeouts.into_iter().min_by_key(|&(time, _)| time) {
-            Some((time, timeout)) => alarm.poll(cx, time).map(|()| timeout.failure()),
+            Some((time, timeout)) => timer.poll(cx, time).map(|()| timeout.failure()),
             None => Poll::Pending,
         }
     }

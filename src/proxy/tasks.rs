@@ -9,17 +9,17 @@ use slab::Slab;
 use tokio::sync::Notify;
 
 #[derive(Default)]
-pub struct Roster {
+pub struct TaskRegistry {
     wakers: RefCell<Slab<Waker>>,
     emptied: Notify,
 }
 
-impl Roster {
+impl TaskRegistry {
     /// Call it before spawning, so that a task counts before it has first run.
-    pub fn enrol(self: &Rc<Self>) -> Seat {
+    pub fn register(self: &Rc<Self>) -> TaskHandle {
         let key = self.wakers.borrow_mut().insert(Waker::noop().clone());
-        Seat {
-            roster: self.clone(),
+        TaskHandle {
+            tasks: self.clone(),
             key,
         }
     }
@@ -38,27 +38,27 @@ impl Roster {
     }
 }
 
-pub struct Seat {
-    roster: Rc<Roster>,
+pub struct TaskHandle {
+    tasks: Rc<TaskRegistry>,
     key: usize,
 }
 
-impl Seat {
+impl TaskHandle {
     /// Makes the calling task the one that is woken.
     pub fn take(&self) -> impl Future<Output = ()> {
         poll_fn(|cx| {
-            self.roster.wakers.borrow_mut()[self.key].clone_from(cx.waker());
+            self.tasks.wakers.borrow_mut()[self.key].clone_from(cx.waker());
             Poll::Ready(())
         })
     }
 }
 
-impl Drop for Seat {
+impl Drop for TaskHandle {
     fn drop(&mut self) {
-        let mut wakers = self.roster.wakers.borrow_mut();
+        let mut wakers = self.tasks.wakers.borrow_mut();
         wakers.remove(self.key);
         if wakers.is_empty() {
-            self.roster.emptied.notify_waiters();
+            self.tasks.emptied.notify_waiters();
         }
     }
 }

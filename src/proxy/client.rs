@@ -9,17 +9,17 @@ use std::task::{Poll, ready};
 
 use rustls::server::UnbufferedServerConnection;
 
-use super::{Permit, Site, View, blame};
+use super::{FrontendSnapshot, Permit, WorkerFrontend, blame};
 use crate::failure::{Failure, Reason};
 use crate::net::client_hello::{self, Hello};
 use crate::net::proxy_protocol::{self, Addresses, Parsed};
-use crate::net::{Alarm, Broken, Session, Stream, tls};
+use crate::net::{Stream, Timer, TlsSession, TransportError, tls};
 use crate::policy;
 use crate::time::Time;
 
-pub struct Visitor {
-    pub site: Rc<Site>,
-    pub client: policy::Client,
+pub struct ClientConnection {
+    pub frontend: Rc<WorkerFrontend>,
+    pub client: policy::ClientInfo,
     peer_port: u16,
     /// Where the client connected to. Asking costs a system call, so it is known only where needed.
     local: Option<Box<SocketAddr>>,
@@ -29,24 +29,29 @@ pub struct Visitor {
 }
 
 /// Why a connection ended before it was served.
-pub enum Unserved {
+pub enum HandshakeError {
     /// It had said nothing, as a probe does.
     Silent,
     Failed(Failure),
 }
 
-impl From<Failure> for Unserved {
-    fn from(failure: Failure) -> Unserved {
-        Unserved::Failed(failure)
+impl From<Failure> for HandshakeError {
+    fn from(failure: Failure) -> HandshakeError {
+        HandshakeError::Failed(failure)
     }
 }
 
-impl Visitor {
-    pub fn new(site: Rc<Site>, peer: SocketAddr, permit: Permit, now: Time) -> Visitor {
-        site.view().counters.connection_opened();
-        Visitor {
-            site,
-            client: policy::Client::new(peer.ip()),
+impl ClientConnection {
+    pub fn new(
+        frontend: Rc<WorkerFrontend>,
+        peer: SocketAddr,
+        permit: Permit,
+        now: Time,
+    ) -> ClientConnection {
+        frontend.snapshot().counters.connection_opened();
+        ClientConnection {
+            frontend,
+            client: policy::ClientInfo::new(peer.ip()),
             peer_port: peer.port(),
             local: None,
             active_at: Cell::new(now),
@@ -81,24 +86,24 @@ impl Visitor {
 
     /// Reads the PROXY header and makes the TLS handshake, where the frontend has them. Gives the
     /// TLS server name, if `wants_name`.
-    pub async fn greet(
+    pub async fn handshake(
         &mut self,
-        view: &View,
+        snapshot: &FrontendSnapshot,
         stream: &mut Stream,
-        alarm: &mut Alarm,
+        timer: &mut Timer,
         wants_name: bool,
-    ) -> Result<Option<String>, Unserved> {
+    ) -> Result<Option<String>, HandshakeError> {
         let deadline = self
             .active_at
             .get()
-            .deadline(view.plan.settings.timeouts.header);
-        if view.plan.settings.proxy_protocol {
-            self.read_proxy_header(view, stream, alarm, deadline)
+            .deadline(snapshot.plan.settings.timeouts.header);
+        if snapshot.plan.settings.proxy_protocol {
+            self.read_proxy_header(snapshot, stream, timer, deadline)
                 .await?;
         }
         let mut name = None;
         if wants_name {
-            name = read_until(stream, alarm, deadline, |input| {
+            name = read_until(stream, timer, deadline, |input| {
                 match client_hello::peek(input) {
                     Hello::Incomplete => None,
                     Hello::NotTls => Some(None),
@@ -107,8 +112,8 @@ impl Visitor {
             })
             .await?;
         }
-        if let Some(terminator) = &view.plan.tls {
-            self.terminate_tls(terminator, stream, alarm, deadline)
+        if let Some(terminator) = &snapshot.plan.tls {
+            self.terminate_tls(terminator, stream, timer, deadline)
                 .await?;
         }
         Ok(name)
@@ -116,14 +121,14 @@ impl Visitor {
 
     async fn read_proxy_header(
         &mut self,
-        view: &View,
+        snapshot: &FrontendSnapshot,
         stream: &mut Stream,
-        alarm: &mut Alarm,
+        timer: &mut Timer,
         deadline: Time,
-    ) -> Result<(), Unserved> {
+    ) -> Result<(), HandshakeError> {
         let header = read_until(
             stream,
-            alarm,
+            timer,
             deadline,
             |input| match proxy_protocol::parse(input) {
                 Parsed::Incomplete => None,
@@ -134,7 +139,7 @@ impl Visitor {
         let (length, addresses) = header
             .await?
             .ok_or_else(|| bad("this port expects a PROXY header"))?;
-        if !view.plan.policy.trusts(self.client.peer) {
+        if !snapshot.plan.policy.trusts(self.client.peer) {
             return Err(bad("a PROXY header came from outside trusted_proxies"));
         }
         stream.input.consume(length);
@@ -154,11 +159,11 @@ impl Visitor {
         &mut self,
         terminator: &tls::Terminator,
         stream: &mut Stream,
-        alarm: &mut Alarm,
+        timer: &mut Timer,
         deadline: Time,
-    ) -> Result<(), Unserved> {
+    ) -> Result<(), HandshakeError> {
         const HANDSHAKE_RECORD: u8 = 0x16;
-        if read_until(stream, alarm, deadline, |input| input.first().copied()).await?
+        if read_until(stream, timer, deadline, |input| input.first().copied()).await?
             != HANDSHAKE_RECORD
         {
             return Err(bad("this port expects TLS: use https://"));
@@ -167,8 +172,8 @@ impl Visitor {
             |error: &dyn std::fmt::Display| bad(format!("the TLS handshake failed: {error}"));
         let session =
             UnbufferedServerConnection::new(terminator.config()).map_err(|error| failed(&error))?;
-        match alarm
-            .limit(deadline, stream.handshake(Session::Server(session)))
+        match timer
+            .limit(deadline, stream.handshake(TlsSession::Server(session)))
             .await
         {
             Some(Ok(())) => {}
@@ -187,37 +192,37 @@ impl Visitor {
     }
 }
 
-impl Drop for Visitor {
+impl Drop for ClientConnection {
     fn drop(&mut self) {
-        self.site.view().counters.connection_closed();
+        self.frontend.snapshot().counters.connection_closed();
     }
 }
 
-fn bad(cause: impl Into<std::borrow::Cow<'static, str>>) -> Unserved {
-    Unserved::Failed(Failure::new(Reason::BadRequest, cause))
+fn bad(cause: impl Into<std::borrow::Cow<'static, str>>) -> HandshakeError {
+    HandshakeError::Failed(Failure::new(Reason::BadRequest, cause))
 }
 
 /// Reads until `decide` makes something of the input, which it must within a bounded length.
 pub async fn read_until<T>(
     stream: &mut Stream,
-    alarm: &mut Alarm,
+    timer: &mut Timer,
     deadline: Time,
     decide: impl Fn(&[u8]) -> Option<T>,
-) -> Result<T, Unserved> {
+) -> Result<T, HandshakeError> {
     let reading = poll_fn(|cx| {
         loop {
             if let Some(decided) = decide(stream.input.bytes()) {
                 return Poll::Ready(Ok(decided));
             }
             if ready!(stream.poll_fill(cx))? == 0 {
-                return Poll::Ready(Err(Broken::Closed));
+                return Poll::Ready(Err(TransportError::Closed));
             }
         }
     });
-    match alarm.limit(deadline, reading).await {
+    match timer.limit(deadline, reading).await {
         Some(Ok(decided)) => Ok(decided),
-        _ if stream.input.is_empty() => Err(Unserved::Silent),
-        Some(Err(broken)) => Err(blame::client(broken).into()),
+        _ if stream.input.is_empty() => Err(HandshakeError::Silent),
+        Some(Err(error)) => Err(blame::client(error).into()),
         None => Err(blame::late_head().into()),
     }
 }

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use rand::rngs::SmallRng;
 
-use super::account::Account;
-use super::roster::Seat;
-use super::visitor::Visitor;
-use super::worker::Commons;
+use super::client::ClientConnection;
+use super::record::RequestRecord;
+use super::tasks::TaskHandle;
+use super::worker::WorkerShared;
 use super::{FrontendPlan, Permit, PoolPlan, http, tcp};
 use crate::balance::Handle;
 use crate::config::{PoolId, Protocol};
@@ -26,61 +26,64 @@ use crate::upstream::Connections;
 
 /// How long an idle client of a closing site has to send a last request. To close on it at once
 /// would fail a request that is already on its way.
-const LAST_CALL: Duration = Duration::from_secs(2);
+const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
 /// Outlasts reloads.
-pub struct Site {
-    commons: Rc<Commons>,
-    view: RefCell<Rc<View>>,
+pub struct WorkerFrontend {
+    shared: Rc<WorkerShared>,
+    snapshot: RefCell<Rc<FrontendSnapshot>>,
     closing_since: Cell<Time>,
 }
 
 /// One version of the settings. Work keeps the view that it began with.
-pub struct View {
+pub struct FrontendSnapshot {
     pub plan: Arc<FrontendPlan>,
     pub counters: FrontendCounters,
-    upstreams: Rc<[Upstream]>,
+    upstreams: Rc<[WorkerPool]>,
     pub(super) needs_local_address: bool,
 }
 
-pub struct Upstream {
+pub struct WorkerPool {
     pub plan: Arc<PoolPlan>,
     pub handle: Handle,
     pub counters: PoolCounters,
     pub(super) connections: Rc<Connections>,
 }
 
-impl Site {
-    pub(super) fn new(commons: Rc<Commons>, view: Rc<View>) -> Rc<Site> {
-        Rc::new(Site {
-            commons,
-            view: RefCell::new(view),
+impl WorkerFrontend {
+    pub(super) fn new(
+        shared: Rc<WorkerShared>,
+        snapshot: Rc<FrontendSnapshot>,
+    ) -> Rc<WorkerFrontend> {
+        Rc::new(WorkerFrontend {
+            shared,
+            snapshot: RefCell::new(snapshot),
             closing_since: Cell::new(Time::NEVER),
         })
     }
 
     /// Serves a new, non-blocking connection in a task of its own.
     pub fn serve(self: &Rc<Self>, socket: TcpStream, peer: SocketAddr, permit: Permit) {
-        let (view, now) = (self.view(), clock::now());
-        let visitor = Visitor::new(self.clone(), peer, permit, now);
-        match Socket::accepted(socket, view.counters.meter()).map(Stream::new) {
-            Ok(stream) if view.plan.settings.protocol == Protocol::Http => {
-                http::spawn(visitor, stream)
+        let (snapshot, now) = (self.snapshot(), clock::now());
+        let conn = ClientConnection::new(self.clone(), peer, permit, now);
+        match Socket::accepted(socket, snapshot.counters.meter()).map(Stream::new) {
+            Ok(stream) if snapshot.plan.settings.protocol == Protocol::Http => {
+                http::spawn(conn, stream)
             }
-            Ok(stream) => tcp::spawn(visitor, stream),
+            Ok(stream) => tcp::spawn(conn, stream),
             Err(error) => {
                 let failure = Failure::new(Reason::LocalResources, error.to_string());
-                Account::open(peer.ip(), now).close(self, &view, None, Some(&failure));
+                RequestRecord::open(peer.ip(), now).close(self, &snapshot, None, Some(&failure));
             }
         }
     }
 
-    pub fn view(&self) -> Rc<View> {
-        self.view.borrow().clone()
+    pub fn snapshot(&self) -> Rc<FrontendSnapshot> {
+        self.snapshot.borrow().clone()
     }
 
-    pub(super) fn show(&self, view: Rc<View>) {
-        self.view.replace(view);
+    pub(super) fn set_snapshot(&self, snapshot: Rc<FrontendSnapshot>) {
+        self.snapshot.replace(snapshot);
     }
 
     pub(super) fn close(&self) {
@@ -92,27 +95,30 @@ impl Site {
     }
 
     /// When a client that has been idle since then is let go because the site is closing.
-    pub(super) fn last_call(&self, idle_since: Time) -> Time {
-        self.closing_since.get().max(idle_since) + LAST_CALL
+    pub(super) fn close_deadline(&self, idle_since: Time) -> Time {
+        self.closing_since.get().max(idle_since) + CLOSE_GRACE
     }
 
-    pub(super) fn enrol(&self) -> Seat {
-        self.commons.roster.enrol()
+    pub(super) fn register(&self) -> TaskHandle {
+        self.shared.tasks.register()
     }
 
     pub(super) fn rng(&self) -> RefMut<'_, SmallRng> {
-        self.commons.rng.borrow_mut()
+        self.shared.rng.borrow_mut()
     }
 
     pub fn log(&self) -> &AccessWriter {
-        &self.commons.log
+        &self.shared.log
     }
 }
 
-impl View {
-    pub(super) fn new(plan: Arc<FrontendPlan>, upstreams: Rc<[Upstream]>) -> Rc<View> {
-        let announces = |upstream: &Upstream| upstream.plan.settings.proxy_protocol.is_some();
-        Rc::new(View {
+impl FrontendSnapshot {
+    pub(super) fn new(
+        plan: Arc<FrontendPlan>,
+        upstreams: Rc<[WorkerPool]>,
+    ) -> Rc<FrontendSnapshot> {
+        let announces = |upstream: &WorkerPool| upstream.plan.settings.proxy_protocol.is_some();
+        Rc::new(FrontendSnapshot {
             needs_local_address: plan.policy.needs_local_port() || upstreams.iter().any(announces),
             counters: plan.metrics.counters(),
             plan,
@@ -120,14 +126,14 @@ impl View {
         })
     }
 
-    pub fn upstream(&self, pool: PoolId) -> &Upstream {
+    pub fn upstream(&self, pool: PoolId) -> &WorkerPool {
         &self.upstreams[pool.0]
     }
 }
 
-impl Upstream {
-    pub(super) fn new(plan: Arc<PoolPlan>, connections: Rc<Connections>) -> Upstream {
-        Upstream {
+impl WorkerPool {
+    pub(super) fn new(plan: Arc<PoolPlan>, connections: Rc<Connections>) -> WorkerPool {
+        WorkerPool {
             handle: plan.balance.handle(),
             counters: plan.metrics.counters(),
             plan,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::{Site, View};
+use super::{FrontendSnapshot, WorkerFrontend};
 use crate::balance::Backend;
 use crate::config::{PoolId, Route};
 use crate::failure::Failure;
@@ -15,7 +15,7 @@ use crate::net::clock;
 use crate::telemetry::{Entry, Http};
 use crate::time::Time;
 
-pub struct Account {
+pub struct RequestRecord {
     pub client: IpAddr,
     pub opened: Time,
     pub route: Option<usize>,
@@ -30,9 +30,9 @@ pub struct Account {
     pub retries: u32,
 }
 
-impl Account {
-    pub fn open(client: IpAddr, now: Time) -> Account {
-        Account {
+impl RequestRecord {
+    pub fn open(client: IpAddr, now: Time) -> RequestRecord {
+        RequestRecord {
             client,
             opened: now,
             route: None,
@@ -50,34 +50,35 @@ impl Account {
     /// Counts the work and logs it. Gives the time at which it ended.
     pub fn close(
         &self,
-        site: &Site,
-        view: &View,
-        request: Option<Asked<'_>>,
+        frontend: &WorkerFrontend,
+        snapshot: &FrontendSnapshot,
+        request: Option<LoggedRequest<'_>>,
         failure: Option<&Failure>,
     ) -> Time {
         let now = clock::now();
         let total = now.since(self.opened);
-        let pool = self.pool.map(|pool| &view.upstream(pool).plan);
+        let pool = self.pool.map(|pool| &snapshot.upstream(pool).plan);
         if request.is_some() || self.status.is_some() {
-            view.counters.request(self.route, self.status, total);
+            snapshot.counters.request(self.route, self.status, total);
         }
         if let Some(failure) = failure {
-            view.counters
+            snapshot
+                .counters
                 .failure(pool.map(|pool| &pool.metrics), failure.reason);
-        } else if !site.log().enabled() {
+        } else if !frontend.log().enabled() {
             return now;
         }
-        let frontend = &view.plan.settings;
+        let settings = &snapshot.plan.settings;
         let route_name = |index| {
-            frontend
+            settings
                 .routes
                 .get(index)
                 .map_or(Route::DEFAULT, |route: &Route| &route.name)
         };
-        site.log().write(&Entry {
-            frontend: &frontend.name,
+        frontend.log().write(&Entry {
+            frontend: &settings.name,
             client: self.client,
-            http: request.map(|Asked { request, target }| Http {
+            http: request.map(|LoggedRequest { request, target }| Http {
                 method: request.method.as_str(),
                 host: request.fields.get(Name::Host).unwrap_or_default(),
                 target,
@@ -102,7 +103,7 @@ impl Account {
 
 /// An HTTP request, and its target as the client sent it.
 #[derive(Clone, Copy)]
-pub struct Asked<'a> {
+pub struct LoggedRequest<'a> {
     pub request: &'a Request,
     pub target: &'a [u8],
 }

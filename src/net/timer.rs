@@ -15,12 +15,12 @@ use crate::time::Time;
 
 /// Belongs to one task, whose waker it keeps.
 #[derive(Default)]
-pub struct Alarm {
+pub struct Timer {
     sleep: Option<Pin<Box<Sleep>>>,
     set_for: Time,
 }
 
-impl Alarm {
+impl Timer {
     /// Ready once `deadline` has passed.
     #[inline]
     pub fn poll(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()> {
