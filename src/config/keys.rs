@@ -42,12 +42,14 @@ fn words<T: Keyword>() -> Vec<&'static str> {
 pub(super) const SECTIONS: &[(&str, &[Entry])] = &[
     ("", &[
         ("workers", Integer, "", "Threads that serve. By default, the CPUs that the process may use."),
+        ("max_memory", Size, "", "Memory for connections, requests and their buffers. By default, half of the cgroup's limit or of the machine's memory."),
         ("watch", Bool, "false", "Reload when the file changes and has settled."),
         ("admin", Table, "", "Where the proxy is observed and controlled."),
         ("admin.listen", Text, "", "The address of the read-only HTTP listener. By default there is none."),
         ("admin.socket", Text, "", "The Unix socket for commands. By default, in a private per-user folder."),
         ("dns", Table, "", "How backends' names are resolved."),
         ("dns.servers", List(&Text), "", "Name servers, as `IP` or `IP:PORT`. By default, the system's."),
+        ("dns.hold", Timeout, "\"30s\"", "How long a name that no longer exists keeps its addresses. `off` is for ever."),
         ("log", Table, "", "Logs."),
         ("log.level", Word(words::<LogLevel>), "\"info\"", "`error`, `warn`, `info`, `debug` or `trace`."),
         ("log.format", Word(words::<LogFormat>), "\"text\"", "`text` or `json`."),

@@ -28,7 +28,7 @@ macro_rules! differences {
 /// One line for each thing that is added (`+`), removed (`-`) or changed (`~`).
 pub fn between(old: &Config, new: &Config) -> Vec<String> {
     let top = differences!(Config, old, new;
-        shown: watch; named: workers admin dns log shutdown; left: frontends pools);
+        shown: watch; named: workers max_memory admin dns log shutdown; left: frontends pools);
     let mut lines = Vec::from_iter(changed("settings", top));
 
     let ids: HashMap<_, _> = new.pools.iter().map(|pool| &pool.name).zip(0..).collect();

@@ -21,6 +21,7 @@ use super::{AccessLog, Admin, Config, Dns, Log, Shutdown};
 use references::{Addresses, Pools};
 
 const MOST_WORKERS: usize = 1024;
+const LEAST_MEMORY: u64 = 1 << 20;
 
 pub(super) fn read_config(root: Table) -> Config {
     let named = |key| root.read(key, common::named_tables).unwrap_or_default();
@@ -45,6 +46,7 @@ pub(super) fn read_config(root: Table) -> Config {
         frontends,
         pools: pools.collect(),
         workers: root.read("workers", |value| value.integer(1..=MOST_WORKERS)),
+        max_memory: root.read("max_memory", max_memory),
         ..Config::default()
     };
     root.set("watch", &mut config.watch, Value::bool);
@@ -53,6 +55,13 @@ pub(super) fn read_config(root: Table) -> Config {
     root.set("log", &mut config.log, log);
     root.set("shutdown", &mut config.shutdown, shutdown);
     config
+}
+
+fn max_memory(value: Value) -> Option<u64> {
+    match value.size()? {
+        ..LEAST_MEMORY => value.fail("`max_memory` must be at least \"1MiB\""),
+        bytes => Some(bytes),
+    }
 }
 
 fn admin(value: Value, addresses: &mut Addresses) -> Option<Admin> {
@@ -70,8 +79,10 @@ fn dns(value: Value) -> Option<Dns> {
         let address = text.parse().or_else(usual_port).ok();
         address.or_else(|| value.fail(format!("`{text}` is neither IP nor IP:PORT")))
     };
-    let servers = value.table()?.read("servers", |all| all.list(server))?;
-    Some(Dns { servers })
+    let (table, mut dns) = (value.table()?, Dns::default());
+    table.set("servers", &mut dns.servers, |all| all.list(server));
+    table.set("hold", &mut dns.hold, |value| value.or_off(Value::duration));
+    Some(dns)
 }
 
 fn log(value: Value) -> Option<Log> {

@@ -23,6 +23,8 @@ pub use values::*;
 pub struct Config {
     /// `None` is as many as the CPUs that this process may use.
     pub workers: Option<usize>,
+    /// In bytes. `None` is half of what the process may use.
+    pub max_memory: Option<u64>,
     pub watch: bool,
     pub admin: Admin,
     pub dns: Dns,
@@ -51,10 +53,21 @@ pub struct Admin {
     pub socket: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Dns {
     /// Empty is the system's own.
     pub servers: Vec<SocketAddr>,
+    /// How long a name that is gone keeps its addresses. `None` is for ever.
+    pub hold: Option<Duration>,
+}
+
+impl Default for Dns {
+    fn default() -> Dns {
+        Dns {
+            servers: Vec::new(),
+            hold: seconds(30),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
