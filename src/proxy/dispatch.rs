@@ -77,12 +77,12 @@ impl<'a> Dispatch<'a> {
         keys: Keys<'_>,
     ) -> Result<Lease, Failure> {
         let request = balance::Request {
-            client: self.record.client,
             hash_key: keys.hash,
             sticky_key: keys.sticky,
             priority: self.forward.priority,
             deadline: self.forward.deadline,
             tried: &self.tried,
+            ..balance::Request::new(self.record.client)
         };
         let acquired =
             self.upstream
