@@ -63,7 +63,10 @@ impl Admission {
 
     /// Refuses waiters until the queue is within its length.
     fn shed(&mut self, settings: &config::Pool) {
-        let length = settings.admission.map_or(0, |admission| admission.queue);
+        let length = settings
+            .admission
+            .as_ref()
+            .map_or(0, |admission| admission.queue);
         while self.queue.len() - self.queue.for_verdict() > length
             && let Some(place) = self.queue.first_to_shed()
             && let Some(waiter) = self.queue.remove(place)
@@ -220,7 +223,7 @@ fn patience(settings: &config::Pool, lane: Lane) -> Option<Duration> {
             let probe = health.timeout.unwrap_or(UNTIMED_PROBE);
             Some(health.interval.saturating_add(probe).saturating_mul(2))
         }
-        _ => settings.admission?.queue_timeout,
+        _ => settings.admission.as_ref()?.queue_timeout,
     }
 }
 

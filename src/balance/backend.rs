@@ -166,7 +166,7 @@ impl Backend {
         let mut adaptive = self.adaptive.lock();
         let learned = adaptive.take();
         self.set_limit(match max_active {
-            None => UNLIMITED,
+            None | Some(MaxActive::OnCollapse) => UNLIMITED,
             Some(MaxActive::Fixed(limit)) => limit,
             Some(MaxActive::Adaptive) => {
                 let start = || Box::new(Adaptive::new(adaptive::START.max(self.active())));

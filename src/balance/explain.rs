@@ -73,7 +73,10 @@ impl Pool {
         let bound = field.and_then(|field| selection.bound_in(field));
         let by_chance =
             bound.is_none() && keys.ring.is_none() && settings.algorithm != Algorithm::RoundRobin;
-        let has_queue = settings.admission.is_some_and(|rules| rules.queue > 0);
+        let has_queue = settings
+            .admission
+            .as_ref()
+            .is_some_and(|rules| rules.queue > 0);
         let verdict = match choice {
             Choice::Take(..) if by_chance && everyone().filter(admitted).count() > 1 => {
                 Verdict::Candidates(everyone().filter(admitted).map(name).collect())

@@ -74,7 +74,10 @@ impl Signals {
     }
 
     pub fn configure(&self, settings: &config::Pool) {
-        let max_active = settings.admission.map(|admission| admission.max_active);
+        let max_active = settings
+            .admission
+            .as_ref()
+            .map(|admission| admission.max_active);
         let adaptive = max_active == Some(MaxActive::Adaptive);
         self.adaptive.store(adaptive, Relaxed);
         for (word, faults) in (0..).zip(&self.faults) {

@@ -83,7 +83,10 @@ impl Pool {
         };
 
         let nobody_serves = !backends.iter().any(|b| b.state() == State::Up);
-        let max_active = settings.admission.map(|admission| admission.max_active);
+        let max_active = settings
+            .admission
+            .as_ref()
+            .map(|admission| admission.max_active);
         let (has_probes, has_passive) = (settings.health.is_some(), settings.passive.failures > 0);
         for (backend, member) in backends.iter().zip(&layout.members) {
             backend.limit_by(max_active);

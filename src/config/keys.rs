@@ -158,7 +158,7 @@ pub(super) const SECTIONS: &[(&str, &[Entry])] = &[
         ("health", Table, "", "Active probes. By default there are none."),
         ("passive", Table, "", "Ejection of backends that fail real work."),
         ("sticky", Table, "", "Keep each client on one backend. Off by default."),
-        ("admission", Table, "", "A limit on each backend's work, and a queue. By default there is none."),
+        ("admission", Either(&Table, &Word(|| vec!["off"])), "", "A limit on each backend's work, and a queue. By default an HTTP pool has them only during a collapse. `off` never limits."),
         ("retry", Table, "", "What is sent again."),
     ]),
     ("pools.NAME.health", &[
@@ -185,6 +185,7 @@ pub(super) const SECTIONS: &[(&str, &[Entry])] = &[
     ]),
     ("pools.NAME.passive", &[
         ("failures", Integer, "5", "Failures in a row that eject a backend. 0 turns ejection off."),
+        ("outliers", Bool, "", "HTTP. Judge each backend's errors, silence and latency against its peers'. By default `true`, unless `failures` is 0."),
         ("on", List(&Integer), "[]", "HTTP. Statuses that count as failures too."),
         ("eject", Duration, "\"10s\"", "The first ejection's length. It grows with each repeat."),
         ("max_eject", Duration, "\"5m\"", "The longest ejection."),
@@ -197,15 +198,17 @@ pub(super) const SECTIONS: &[(&str, &[Entry])] = &[
         ("max_entries", Integer, "1000000", "The size of `key`'s table. The least recently used entry makes room."),
     ]),
     ("pools.NAME.admission", &[
-        ("max_active", Either(&Integer, &Word(|| vec!["adaptive"])), REQUIRED, "Work in flight on each backend, or `adaptive`."),
+        ("max_active", Either(&Integer, &Word(|| vec!["adaptive"])), "", "Work in flight on each backend, or `adaptive`. By default, adaptive during a collapse and unlimited otherwise. Required if TCP or UDP uses the pool."),
         ("queue", Integer, "100", "How many may wait, in the whole pool. 0 refuses at once."),
         ("queue_timeout", Timeout, "\"1s\"", "How long one may wait."),
+        ("fair_key", Text, "\"client_ip\"", "Each value of this key gets an equal part of the queue and of the slots that come free. Or `off`."),
     ]),
     ("pools.NAME.retry", &[
         ("retries", Integer, "2", "Further attempts after the first."),
         ("budget", Text, "\"20%\"", "Retries as a share of requests, plus 10 a second."),
         ("on", List(&Either(&Integer, &Text)), "[]", "HTTP. Beyond broken connections: `response_timeout`, `bad_response`, and statuses."),
         ("idempotency_key", Bool, "false", "HTTP. Treat a request with an `Idempotency-Key` header as idempotent."),
+        ("hedge", Either(&Bool, &Timeout), "false", "HTTP. Also send a slow idempotent request to another backend: after this long, or with `true` after the pool's recent p95."),
     ]),
 ];
 

@@ -142,11 +142,13 @@ fn step(value: Value) -> Option<Step> {
 pub fn passive(value: Value, http: bool) -> Option<Passive> {
     let (table, mut passive) = (value.table()?, Passive::default());
     if !http {
-        table.refuse(&["on"], pool::WITHOUT_HTTP);
+        table.refuse(&["on", "outliers"], pool::WITHOUT_HTTP);
     }
     table.set("failures", &mut passive.failures, |v| {
         v.integer(0..=LONGEST_RUN)
     });
+    passive.outliers = http && passive.failures > 0;
+    table.set("outliers", &mut passive.outliers, Value::bool);
     table.set("on", &mut passive.on, |all| {
         all.list(|value| common::status(value, 400))
     });

@@ -6,8 +6,8 @@ use super::references::Users;
 use super::{backends, common, health};
 use crate::config::reader::{Table, Value};
 use crate::config::{
-    Admission, Algorithm, Backend, BackendProtocol, MaxActive, Pattern, Pool, PoolTimeouts, Retry,
-    Secret, Sticky, StickyBy, Target,
+    Admission, Algorithm, Backend, BackendProtocol, Hedge, MaxActive, Pattern, Pool, PoolTimeouts,
+    Retry, Secret, Sticky, StickyBy, Target,
 };
 use crate::failure::Reason;
 
@@ -92,9 +92,15 @@ pub fn read(name: &str, value: Value, users: Option<Users>, implied: &[Backend])
             _ => value.or_off(Value::keyword),
         },
     );
+    pool.passive.outliers = http;
     table.set("passive", &mut pool.passive, |v| health::passive(v, http));
     pool.sticky = table.read("sticky", |value| sticky(value, &pool.backends, http));
-    pool.admission = table.read("admission", admission);
+    // Sessions and flows give no sign of a collapse, and a limit would count them.
+    pool.admission.take_if(|_| users.tcp || users.udp);
+    let default_limit = pool.admission.as_ref().map(|rules| rules.max_active);
+    table.set("admission", &mut pool.admission, |value| {
+        value.or_off(|value| admission(value, default_limit, http))
+    });
     table.set("retry", &mut pool.retry, |value| retry(value, http));
     Some(pool)
 }
@@ -208,7 +214,8 @@ fn sticky_cookie(table: &Table, cookie: Value, backends: &[Backend]) -> Option<S
     }
 }
 
-fn admission(value: Value) -> Option<Admission> {
+/// With no `default_limit`, `max_active` is required.
+fn admission(value: Value, default_limit: Option<MaxActive>, http: bool) -> Option<Admission> {
     let table = value.table().filter(|table| !table.is_empty())?;
     let mut admission = Admission::new(MaxActive::Adaptive);
     table.set("queue", &mut admission.queue, |v| {
@@ -219,19 +226,33 @@ fn admission(value: Value) -> Option<Admission> {
         &mut admission.queue_timeout,
         Value::timeout,
     );
-    let limit = table.require("max_active", "\"adaptive\"")?;
-    admission.max_active = match limit.is_worded() {
-        true => limit.choice(&[("adaptive", MaxActive::Adaptive)])?,
-        false => MaxActive::Fixed(limit.integer(1..=MOST_ACTIVE)?),
+    table.set("fair_key", &mut admission.fair_key, |value| {
+        value.or_off(|value| common::key_for(value, http))
+    });
+    let limit = match default_limit {
+        Some(_) => table.get("max_active"),
+        None => table.require("max_active", "\"adaptive\""),
+    };
+    admission.max_active = match limit {
+        None => default_limit?,
+        Some(limit) if limit.is_worded() => limit.choice(&[("adaptive", MaxActive::Adaptive)])?,
+        Some(limit) => MaxActive::Fixed(limit.integer(1..=MOST_ACTIVE)?),
     };
     Some(admission)
+}
+
+fn hedge(value: Value) -> Option<Option<Hedge>> {
+    match value.as_bool().is_some() || value.is_word("true") || value.is_word("false") {
+        true => Some(value.bool()?.then_some(Hedge::AfterP95)),
+        false => Some(value.timeout()?.map(Hedge::After)),
+    }
 }
 
 fn retry(value: Value, http: bool) -> Option<Retry> {
     use Reason::*;
     let (table, mut retry) = (value.table()?, Retry::default());
     if !http {
-        table.refuse(&["on", "idempotency_key"], WITHOUT_HTTP);
+        table.refuse(&["on", "idempotency_key", "hedge"], WITHOUT_HTTP);
     }
     table.set("retries", &mut retry.retries, |v| {
         v.integer(0..=MOST_RETRIES)
@@ -240,6 +261,7 @@ fn retry(value: Value, http: bool) -> Option<Retry> {
         value.percentage(10_000)
     });
     table.set("idempotency_key", &mut retry.idempotency_key, Value::bool);
+    table.set("hedge", &mut retry.hedge, hedge);
     // All but the first two are retried in any case.
     let reasons = [
         ResponseTimeout,

@@ -92,8 +92,10 @@ pub struct Step {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Passive {
-    /// Zero turns passive checks off.
+    /// Failures in a row that eject a backend. With zero, no run does.
     pub failures: u32,
+    /// Whether backends are judged against their peers.
+    pub outliers: bool,
     pub on: Vec<StatusCode>,
     pub eject: Duration,
     /// At least `eject`.
@@ -104,6 +106,7 @@ impl Default for Passive {
     fn default() -> Passive {
         Passive {
             failures: 5,
+            outliers: true,
             on: Vec::new(),
             eject: Duration::from_secs(10),
             max_eject: Duration::from_secs(5 * 60),

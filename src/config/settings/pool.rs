@@ -32,12 +32,13 @@ pub struct Pool {
     pub health: Option<Health>,
     pub passive: Passive,
     pub sticky: Option<Sticky>,
+    /// `None` never limits.
     pub admission: Option<Admission>,
     pub retry: Retry,
 }
 
 impl Pool {
-    /// A pool with every default.
+    /// An HTTP pool with every default.
     pub fn new(name: impl Into<String>, backends: impl IntoIterator<Item = Backend>) -> Pool {
         Pool {
             name: name.into(),
@@ -57,7 +58,7 @@ impl Pool {
             health: None,
             passive: Passive::default(),
             sticky: None,
-            admission: None,
+            admission: Some(Admission::new(MaxActive::OnCollapse)),
             retry: Retry::default(),
         }
     }
@@ -198,11 +199,13 @@ impl Default for Sticky {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Admission {
     pub max_active: MaxActive,
     pub queue: usize,
     pub queue_timeout: Option<Duration>,
+    /// What tells the queue's clients apart. With `None` they are all one.
+    pub fair_key: Option<Key>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -210,6 +213,8 @@ pub enum MaxActive {
     /// At least 1.
     Fixed(u32),
     Adaptive,
+    /// No limit, but an adaptive one for as long as the pool would otherwise collapse.
+    OnCollapse,
 }
 
 impl Admission {
@@ -218,6 +223,7 @@ impl Admission {
             max_active,
             queue: 100,
             queue_timeout: seconds(1),
+            fair_key: Some(Key::ClientIp),
         }
     }
 }
@@ -232,6 +238,15 @@ pub struct Retry {
     /// The statuses among the file's `on`.
     pub on_statuses: Vec<StatusCode>,
     pub idempotency_key: bool,
+    pub hedge: Option<Hedge>,
+}
+
+/// When an idempotent request that has no reply yet is also sent to another backend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hedge {
+    /// After the pool's recent 95th percentile.
+    AfterP95,
+    After(Duration),
 }
 
 impl Default for Retry {
@@ -242,6 +257,7 @@ impl Default for Retry {
             on_reasons: Vec::new(),
             on_statuses: Vec::new(),
             idempotency_key: false,
+            hedge: None,
         }
     }
 }

@@ -156,7 +156,8 @@ fn mistakes_in_a_pool() {
         sticky = { cookie = 'c', secret = '${EMPTY}' } => `secret` is empty
         sticky = { cookie = 'c', key = 'host' } => exclude each other
         sticky.secret = 's' => means nothing without `cookie`
-        admission.queue = 5 => `max_active` is missing
+        admission.fair_key = 'user' => is not a key
+        retry.hedge = 50 => without a unit
         admission.max_active = 'adaptve' => did you mean `adaptive`?
         retry.budget = 0.2 => takes a percentage
         retry.on = ['shed'] => `on` cannot be `shed`
@@ -181,6 +182,10 @@ fn mistakes_in_a_pool() {
         protocol = 'http2' => no HTTP frontend uses
         timeouts.response = '1s' => no HTTP frontend uses
         passive.on = [500] => no HTTP frontend uses
+        passive.outliers = true => no HTTP frontend uses
+        retry.hedge = true => no HTTP frontend uses
+        admission.queue = 5 => `max_active` is missing
+        admission = { max_active = 1, fair_key = 'path' } => means nothing without HTTP
     ";
     each_is_refused(cases, |lines| file("protocol = 'tcp'", lines));
     each_is_refused("tls = {} => UDP uses", |l| file("protocol = 'udp'", l));

@@ -96,6 +96,13 @@ fn defaults_that_follow_other_keys() {
         pool("passive.eject = '1h'").passive.max_eject.as_secs(),
         3600
     );
+    assert!(pool("passive.failures = 1").passive.outliers);
+    assert!(!pool("passive.failures = 0").passive.outliers);
+    let limit = |lines| Some(pool(lines).admission.as_ref()?.max_active);
+    for lines in ["", "admission = {}", "admission.queue = 5"] {
+        assert_eq!(limit(lines), Some(crate::config::MaxActive::OnCollapse));
+    }
+    assert_eq!(limit("admission = 'off'"), None);
     let health = |lines| pool(lines).health.clone().unwrap();
     assert_eq!(health("health = {}").probe, Probe::Tcp);
     assert!(health("health.path = '/a'").probe.is_http());
