@@ -1,5 +1,6 @@
 //! Sockets and what moves bytes through them.
 
+pub mod budget;
 mod buffer;
 pub mod client_hello;
 pub mod clock;

@@ -40,7 +40,7 @@ use crate::proxy::Snapshot;
 use crate::telemetry::Logs;
 use crate::upstream::dns::Names;
 use crate::upstream::probe::Probes;
-use capacity::Descriptors;
+use capacity::Capacity;
 pub use changes::counted;
 use commands::{Change, Command, CommandSender};
 pub use error::Error;
@@ -86,7 +86,7 @@ struct Server {
     config: Config,
     snapshot: Arc<Snapshot>,
     bindings: Arc<[Binding]>,
-    descriptors: Descriptors,
+    capacity: Capacity,
     watch: Option<Watch>,
     names: Names,
     probes: Probes,
@@ -112,7 +112,7 @@ impl Server {
         started_logs: &mut Option<Logs>,
     ) -> Result<Server, Error> {
         let (signals, stop) = Signals::catch()?;
-        let descriptors = Descriptors::claim()?;
+        let capacity = Capacity::claim()?;
         let watch = source.file().map(Watch::new);
         let loading = source.clone();
         let checked = blocking(move || loading.load()).await??;
@@ -138,7 +138,7 @@ impl Server {
         let bindings = listeners::bind(&config, &held, count)?;
         logs.apply(Logs::prepare(&config.log)?);
         let members = plans::members(&config, &names);
-        let (snapshot, commits) = plans::build(checked, members, &Snapshot::default(), descriptors);
+        let (snapshot, commits) = plans::build(checked, members, &Snapshot::default(), capacity);
         commits.apply();
         handover::restore(&snapshot, saved);
         let snapshot = Arc::new(snapshot);
@@ -161,7 +161,7 @@ impl Server {
             config,
             snapshot: snapshot.clone(),
             bindings: Arc::default(),
-            descriptors,
+            capacity,
             watch,
             names,
             probes: Probes::new(move || drop(waking.order(Order::Wake))),
@@ -181,7 +181,7 @@ impl Server {
             .publish(snapshot, Commits::default(), bindings.into())
             .await;
         let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
-        let descriptors = descriptors.0;
+        let descriptors = capacity.descriptors;
         info!(version, pid, workers = count, descriptors, "serving");
         Ok(server)
     }
@@ -239,6 +239,7 @@ impl Server {
         for binding in bindings.iter() {
             binding.tune(&self.config);
         }
+        (self.capacity).set_budget(&self.config, &bindings, self.workers.count());
         self.workers.order(Order::KeepOnly(bindings.clone())).await;
         commits.apply();
         let applied = self.workers.order(Order::Apply(snapshot.clone()));

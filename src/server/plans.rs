@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 
-use super::capacity::Descriptors;
+use super::capacity::Capacity;
 use super::counted;
 use super::source::{Checked, Connectors};
 use crate::balance::{self, Member, Prepared};
@@ -44,7 +44,7 @@ pub fn build(
     checked: Checked,
     members: Members,
     old: &Snapshot,
-    descriptors: Descriptors,
+    capacity: Capacity,
 ) -> (Snapshot, Commits) {
     let old_frontends: HashMap<_, _> = (old.frontends.iter())
         .map(|plan| (&plan.settings.name, plan))
@@ -56,7 +56,7 @@ pub fn build(
             tls,
             metrics: FrontendMetrics::new(settings.route_names(), old.map(|it| &*it.metrics)),
             connections: old.map(|it| it.connections.clone()).unwrap_or_default(),
-            max_connections: descriptors.max_connections(&settings),
+            max_connections: capacity.max_connections(&settings),
             settings,
         })
     };

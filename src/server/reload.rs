@@ -37,10 +37,10 @@ impl Server {
         let (config, warnings) = (checked.config.clone(), checked.warnings.clone());
         let members = plans::members(&config, &self.names);
         let (old, snapshot) = (self.config.clone(), self.snapshot.clone());
-        let descriptors = self.descriptors;
+        let capacity = self.capacity;
         let (changes, (snapshot, commits)) = blocking(move || {
             let changes = changes::between(&old, &checked.config);
-            let built = plans::build(checked, members, &snapshot, descriptors);
+            let built = plans::build(checked, members, &snapshot, capacity);
             (changes, built)
         })
         .await?;
