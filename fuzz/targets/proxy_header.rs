@@ -7,6 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 use evenkeel::config::ProxyProtocol;
 use evenkeel::net::proxy_protocol::{Addresses, MAX_LENGTH, Parsed, encode, parse};
 
+const V2_SIGNATURE: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
+
 fn between(ips: [IpAddr; 2], ports: [u16; 2]) -> Option<Addresses> {
     Some(Addresses {
         source: SocketAddr::new(ips[0].to_canonical(), ports[0]),
@@ -53,7 +55,7 @@ fn model_v2(bytes: &[u8]) -> Option<Parsed> {
         let ports = [[a, b], [c, d]].map(u16::from_be_bytes);
         Some(between([*from, *to].map(IpAddr::from), ports))
     }
-    let (&[command, family, high, low], rest) = bytes[12..].split_first_chunk()?;
+    let (&[command, family, high, low], rest) = bytes.split_first_chunk()?;
     let block = rest.get(..u16::from_be_bytes([high, low]).into())?;
     let read = match (command, family) {
         (0x20, _) | (0x21, 0) => Some(None),
@@ -70,9 +72,10 @@ fn model_v2(bytes: &[u8]) -> Option<Parsed> {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let parsed = parse(input);
-    let model = match input.starts_with(b"\r\n\r\n\0\r\nQUIT\n") {
-        true => model_v2(input),
-        false => model_v1(input),
+    let model = match input.strip_prefix(V2_SIGNATURE) {
+        Some(rest) => model_v2(rest),
+        None if V2_SIGNATURE.starts_with(input) => None,
+        None => model_v1(input),
     };
     match model {
         Some(model) => assert_eq!(parsed, model),
