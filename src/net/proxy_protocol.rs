@@ -45,26 +45,35 @@ pub fn parse(bytes: &[u8]) -> Parsed {
     }
 }
 
-fn parse_v1(line: &[u8]) -> Parsed {
-    match decode(line) {
-        Parsed::Incomplete if line.contains(&b'\n') => Parsed::Invalid,
-        parsed => parsed,
+fn parse_v1(bytes: &[u8]) -> Parsed {
+    match memchr::memchr(b'\n', bytes) {
+        Some(end) => decode_whole(&bytes[..=end]),
+        None => decode(bytes),
     }
 }
 
 fn parse_v2(bytes: &[u8]) -> Parsed {
-    // A receiver must skip all of a LOCAL header unread, whatever family it claims.
-    let Some(&[V2_LOCAL, _family, high, low]) = bytes.get(V2_SIGNATURE.len()..V2_FIXED_LENGTH)
+    let Some(&[command, _family, high, low]) = bytes.get(V2_SIGNATURE.len()..V2_FIXED_LENGTH)
     else {
-        return decode(bytes);
+        return Parsed::Incomplete;
     };
     let length = V2_FIXED_LENGTH + usize::from(u16::from_be_bytes([high, low]));
-    if bytes.len() < length {
-        return Parsed::Incomplete;
+    match bytes.get(..length) {
+        // A receiver must skip all of a LOCAL header unread, whatever family it claims.
+        Some(_) if command == V2_LOCAL => Parsed::Header {
+            length,
+            addresses: None,
+        },
+        Some(header) => decode_whole(header),
+        None => decode(bytes),
     }
-    Parsed::Header {
-        length,
-        addresses: None,
+}
+
+/// The header has ended, so what it lacks will never come.
+fn decode_whole(header: &[u8]) -> Parsed {
+    match decode(header) {
+        Parsed::Incomplete => Parsed::Invalid,
+        parsed => parsed,
     }
 }
 
@@ -186,7 +195,9 @@ mod tests {
             b"PROXY TCP4 192.0.2.1 192.0.2.2 1\r\n",
             b"PROXY TCP4 ::1 ::1 1 2\r\n",
             b"PROXY TCP4 192.0.2.1 192.0.2.2 1 65536\r\n",
+            b"PROXY UNKNOWN a\nb\r\n",
             too_long.as_bytes(),
+            &[V2_SIGNATURE, b"\x21\x11\0\x01x"].concat(),
             &[V2_SIGNATURE, b"\x31\x11\0\0"].concat(),
             &[V2_SIGNATURE, b"\x21\x11\0\x01xxxxxxxxxxxx"].concat(),
         ] {
