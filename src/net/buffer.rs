@@ -1,15 +1,19 @@
 //! A byte queue that holds memory only while it holds bytes.
 //!
 //! Blocks come from the thread's spares and go back the moment they empty, so a worker with any
-//! number of connections cycles through the same few, which stay in its cache.
+//! number of connections cycles through the same few, which stay in its cache. A block
+//! counts against the budget while a buffer has it.
 
 use std::cell::RefCell;
+use std::io;
+
+use super::budget;
 
 /// The most that one read takes, and the size of every recycled block.
 pub const BLOCK: usize = 64 * 1024;
 const SPARE_BLOCKS: usize = 64;
-/// Up to this many waiting bytes are not worth a whole block.
-const FEW_BYTES: usize = 4 * 1024;
+/// A read is given at least this much room, unless its limit is lower.
+const SMALLEST_READ: usize = 16 * 1024;
 
 thread_local! {
     #[expect(clippy::vec_box, reason = "the box is what a buffer holds, and is recycled too")]
@@ -24,6 +28,7 @@ struct Block {
 
 impl Block {
     fn with_size(size: usize) -> Box<Block> {
+        budget::add_memory(size.cast_signed());
         let spare = || SPARE.with_borrow_mut(Vec::pop);
         (size == BLOCK).then(spare).flatten().unwrap_or_else(|| {
             let bytes = vec![0; size].into();
@@ -36,6 +41,7 @@ impl Block {
     }
 
     fn recycle(mut self: Box<Block>) {
+        budget::add_memory(-self.bytes.len().cast_signed());
         (self.start, self.end) = (0, 0);
         // The spares are already gone if the thread is exiting.
         let _ = SPARE.try_with(|spare| {
@@ -45,6 +51,11 @@ impl Block {
             }
         });
     }
+}
+
+/// Frees this thread's unused blocks.
+pub fn free_spare_buffers() {
+    SPARE.take();
 }
 
 #[derive(Default)]
@@ -97,11 +108,7 @@ impl Buffer {
     /// At least `wanted` bytes of space at the back, to write into and then [`commit`](Self::commit).
     #[inline]
     pub fn room(&mut self, wanted: usize) -> &mut [u8] {
-        let free = self
-            .0
-            .as_ref()
-            .map_or(0, |block| block.bytes.len() - block.end);
-        if free < wanted {
+        if self.free() < wanted {
             self.move_to((self.len() + wanted).next_power_of_two().max(BLOCK));
         }
         match &mut self.0 {
@@ -117,14 +124,49 @@ impl Buffer {
         }
     }
 
-    /// Gives up spare room before a wait, so that a trickling peer costs only what it has sent.
+    #[inline]
+    fn free(&self) -> usize {
+        (self.0.as_ref()).map_or(0, |block| block.bytes.len() - block.end)
+    }
+
+    /// Lets `read` add up to `limit` bytes. Gives the count, and whether `read` left room unused.
+    #[inline]
+    pub fn fill(
+        &mut self,
+        limit: usize,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<(usize, bool)> {
+        let read = |room: &mut [u8]| {
+            let limit = room.len().min(limit);
+            read(&mut room[..limit]).map(|count| (count, count < limit))
+        };
+        let (len, wanted) = (self.len(), limit.min(SMALLEST_READ));
+        if len == 0 || self.free() >= wanted || len + wanted > BLOCK {
+            let (count, short) = read(self.room(wanted))?;
+            self.commit(count);
+            return Ok((count, short));
+        }
+        // A parked buffer. What is read lands behind a gap for it, and the lesser copy is made:
+        // else each byte of a trickle would move all that came before it, twice.
+        let mut joined = Buffer::default();
+        let (gap, room) = joined.room(BLOCK).split_at_mut(len);
+        let (count, short) = read(room)?;
+        if count <= self.free() {
+            self.extend(&room[..count]);
+        } else {
+            gap.copy_from_slice(self.bytes());
+            joined.commit(len + count);
+            *self = joined;
+        }
+        Ok((count, short))
+    }
+
+    /// Gives up spare room before a wait, so that a slow peer costs at most twice its bytes.
     #[inline]
     pub fn park(&mut self) {
-        match self.len() {
-            0 => self.clear(),
-            len @ ..=FEW_BYTES if self.0.as_ref().is_some_and(|block| block.bytes.len() > len) => {
-                self.move_to(len);
-            }
+        match (self.len(), &self.0) {
+            (0, _) => self.clear(),
+            (len, Some(block)) if block.bytes.len() > 2 * len => self.move_to(len + len / 2),
             _ => {}
         }
     }
@@ -165,12 +207,20 @@ mod tests {
     }
 
     #[test]
-    fn holds_no_more_than_its_bytes_while_waiting() {
-        let mut buffer = Buffer::default();
-        buffer.extend(b"GET /");
-        buffer.park();
-        assert_eq!(buffer.0.as_ref().map(|block| block.bytes.len()), Some(5));
-        buffer.consume(5);
+    fn a_trickle_costs_twice_its_bytes_at_most_and_is_seldom_moved() {
+        let (mut buffer, mut sizes) = (Buffer::default(), Vec::new());
+        let bytes: Vec<u8> = (0..2 * BLOCK).map(|index| (index % 251) as u8).collect();
+        for &byte in &bytes {
+            let read = |room: &mut [u8]| Ok(room.first_mut().map(|it| *it = byte).iter().count());
+            assert_eq!(buffer.fill(BLOCK, read).unwrap(), (1, true));
+            buffer.park();
+            sizes.extend(buffer.0.as_ref().map(|block| block.bytes.len()));
+            assert!(sizes.last() <= Some(&(2 * buffer.len())));
+        }
+        sizes.dedup();
+        assert!(sizes.len() < 40, "{sizes:?}");
+        assert_eq!(buffer.bytes(), bytes);
+        buffer.consume(bytes.len());
         assert!(buffer.0.is_none());
     }
 }

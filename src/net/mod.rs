@@ -1,4 +1,4 @@
-//! Sockets and what moves bytes through them.
+//! Sockets, TLS, buffers and timers. Nothing here knows HTTP.
 
 pub mod budget;
 mod buffer;
@@ -8,7 +8,6 @@ pub mod datagram;
 pub mod listen;
 mod pipe;
 pub mod proxy_protocol;
-mod pump;
 mod records;
 mod socket;
 mod stream;
@@ -16,10 +15,9 @@ mod timer;
 pub mod tls;
 mod watch;
 
-pub use buffer::Buffer;
-pub use pipe::close_spare_pipes;
-pub use pump::{End, Piece, Pump, Sink, Source, TransportError};
+pub use buffer::{Buffer, free_spare_buffers};
+pub use pipe::{Pipe, close_spare_pipes};
 pub use records::TlsSession;
-pub use socket::Socket;
+pub use socket::{Socket, largest_read};
 pub use stream::Stream;
 pub use timer::Timer;

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 
+use super::budget::{self, Charge, Descriptor, Level};
 use super::{Socket, Stream};
 
 const CAPACITY: usize = 1024 * 1024;
@@ -19,17 +20,24 @@ thread_local! {
 struct Ends {
     read: OwnedFd,
     write: OwnedFd,
+    _descriptors: [Descriptor; 2],
 }
 
 /// Goes back to the spares only when empty: no stream ever sees another's bytes.
-pub(super) struct Pipe {
+pub struct Pipe {
     ends: Option<Ends>,
     len: usize,
+    _charge: Charge,
 }
 
 impl Pipe {
+    /// `None` if bytes have to be copied instead.
     pub fn take() -> Option<Pipe> {
-        if IN_USE.get() >= MOST_IN_USE {
+        let memory = budget::memory();
+        if IN_USE.get() >= MOST_IN_USE
+            || memory.used + CAPACITY > memory.mark(Level::Half)
+            || budget::descriptors().reaches(Level::Short)
+        {
             return None;
         }
         let ends = SPARE
@@ -39,10 +47,11 @@ impl Pipe {
         Some(Pipe {
             ends: Some(ends),
             len: 0,
+            _charge: Charge::new(CAPACITY),
         })
     }
 
-    pub fn len(&self) -> usize {
+    pub fn backlog(&self) -> usize {
         self.len
     }
 
@@ -95,13 +104,17 @@ mod system {
 
     use nix::fcntl::{self, FcntlArg, OFlag, SpliceFFlags};
 
-    use super::{CAPACITY, Ends, io};
+    use super::{CAPACITY, Descriptor, Ends, io};
 
     /// Fails past the user's allowance of pipe memory, where a small pipe would lose to a copy.
     pub fn open() -> io::Result<Ends> {
         let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         fcntl::fcntl(&write, FcntlArg::F_SETPIPE_SZ(CAPACITY as i32))?;
-        Ok(Ends { read, write })
+        Ok(Ends {
+            read,
+            write,
+            _descriptors: [(); 2].map(|()| Descriptor::count()),
+        })
     }
 
     pub fn splice(from: &impl AsFd, to: &impl AsFd, len: usize) -> io::Result<usize> {

@@ -11,6 +11,10 @@ use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
 
 use super::Buffer;
+use super::budget::Charge;
+
+/// About what rustls keeps for a session: its keys, its state and the peer's certificates.
+const SESSION_COST: usize = 8 * 1024;
 
 pub enum TlsSession {
     Server(UnbufferedServerConnection),
@@ -25,6 +29,7 @@ pub(super) struct Records {
     pub peer_closed: bool,
     /// rustls would read the bad record again, and send a second alert.
     failed: bool,
+    _charge: Charge,
 }
 
 /// What to send once all that has arrived is dealt with.
@@ -50,6 +55,7 @@ impl Records {
             outgoing,
             peer_closed: false,
             failed: false,
+            _charge: Charge::new(SESSION_COST),
         }
     }
 

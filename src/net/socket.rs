@@ -13,15 +13,29 @@ use socket2::{SockAddr, SockRef, Type};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
+use super::budget::{self, Descriptor, Level};
 use super::buffer::BLOCK;
 use super::watch::Watch;
 use super::{Buffer, listen};
 use crate::telemetry::Meter;
 
-/// A read asks for at least this much room.
-const SMALLEST_READ: usize = 16 * 1024;
 /// A read takes at most this much, so that it fits one block even once framed and encrypted.
 pub(super) const LARGEST_READ: usize = BLOCK - 4 * 1024;
+
+/// The pauses before a Unix socket with a full backlog is tried again.
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// The most that one read may take now. A transfer holds about one read, so that shrinks with the
+/// memory that is left.
+#[inline]
+pub fn largest_read() -> usize {
+    match budget::memory() {
+        memory if !memory.reaches(Level::Half) => LARGEST_READ,
+        memory if !memory.reaches(Level::Short) => 16 * 1024,
+        _ => 4 * 1024,
+    }
+}
 
 /// Holds a write back so that what follows at once, a close or more data, shares its packet.
 #[cfg(target_os = "linux")]
@@ -34,41 +48,54 @@ pub struct Socket {
     meter: Option<Meter>,
     /// A write has taken the kernel's one report of a break. Reads would now show a clean end.
     broken: bool,
+    _descriptor: Descriptor,
 }
 
 impl Socket {
     /// Takes a non-blocking socket from a listener, and counts its bytes on `meter`.
     pub fn accepted(socket: std::net::TcpStream, meter: Meter) -> io::Result<Socket> {
-        Ok(Socket::new(TcpStream::from_std(socket)?, Some(meter)))
+        Ok(Socket::new(
+            TcpStream::from_std(socket)?,
+            Some(meter),
+            Descriptor::count(),
+        ))
     }
 
-    fn new(fd: TcpStream, meter: Option<Meter>) -> Socket {
+    fn new(fd: TcpStream, meter: Option<Meter>, descriptor: Descriptor) -> Socket {
         Socket {
             watch: Watch::On(fd),
             meter,
             broken: false,
+            _descriptor: descriptor,
         }
     }
 
+    /// The caller sets the time limit.
     pub async fn connect(address: &SockAddr, keepalive: Option<Duration>) -> io::Result<Socket> {
-        let socket = open(address)?;
+        let (socket, descriptor) = (open(address)?, Descriptor::count());
         if !address.is_unix() {
             socket.set_tcp_nodelay(true)?;
             if let Some(time) = keepalive {
                 socket.set_tcp_keepalive(&listen::keepalive(time))?;
             }
         }
-        match socket.connect(address) {
-            Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => {
+        let mut pause = FIRST_PAUSE;
+        while let Err(error) = socket.connect(address) {
+            if error.raw_os_error() == Some(nix::libc::EINPROGRESS) {
+                break;
+            }
+            // The backlog is full. TCP would send its SYN again; here no event says when to.
+            if !(address.is_unix() && error.kind() == ErrorKind::WouldBlock) {
                 return Err(error);
             }
-            _ => {}
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
         }
         let fd = TcpStream::from_std(socket.into())?;
         let failed = fd.ready(Interest::WRITABLE).await?.is_write_closed();
         match failed.then(|| fd.take_error()).transpose()?.flatten() {
             Some(error) => Err(error),
-            None => Ok(Socket::new(fd, None)),
+            None => Ok(Socket::new(fd, None, descriptor)),
         }
     }
 
@@ -83,19 +110,27 @@ impl Socket {
         peeked.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
-    /// Adds to `buffer`, which takes no memory until there is something to put in it.
+    /// Whether the peer has answered with a reset since it closed its sending half.
+    pub fn is_reset(&self) -> bool {
+        !matches!(self.with_raw(|raw| raw.take_error()), Ok(None))
+    }
+
+    /// Spares the worker a wake-up for each packet until the next read has to wait. The task must
+    /// then be polled again. False if events were paused already.
+    pub fn pause_events(&mut self) -> bool {
+        self.watch.lift()
+    }
+
+    /// Adds up to `limit` bytes to `buffer`, which takes no memory until there is something for it.
     pub fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
         buffer: &mut Buffer,
+        limit: usize,
     ) -> Poll<io::Result<usize>> {
         let read = self.poll_receive(cx, |socket| {
-            let room = buffer.room(SMALLEST_READ);
-            let limit = room.len().min(LARGEST_READ);
-            let (count, _) = recv(socket, &mut room[..limit], RecvFlags::empty())?;
-            buffer.commit(count);
             // A short read has emptied the socket, which saves the read that would say so.
-            Ok((count, count < limit))
+            buffer.fill(limit, |room| Ok(recv(socket, room, RecvFlags::empty())?.0))
         });
         if !matches!(read, Poll::Ready(Ok(1..))) {
             buffer.park();

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::buffer::BLOCK;
 use super::records::{Records, Then, TlsSession};
-use super::socket::LARGEST_READ;
+use super::socket::{LARGEST_READ, largest_read};
 use super::watch::Watch;
 use super::{Buffer, Socket};
 
@@ -22,10 +22,9 @@ pub struct Stream {
     pub input: Buffer,
     pub output: Buffer,
     sending: Sending,
-    /// Set whenever the socket takes a byte. Its users clear it.
-    pub wrote: bool,
-    /// Set while the peer would take a close for the end of the data. A drop then resets instead.
-    pub unfinished: bool,
+    read_limit: u16,
+    wrote: bool,
+    unfinished: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +45,7 @@ impl Stream {
             input: Buffer::default(),
             output: Buffer::default(),
             sending: Sending::Open,
+            read_limit: u16::MAX,
             wrote: false,
             unfinished: false,
         }
@@ -53,6 +53,45 @@ impl Stream {
 
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.socket.local_address()
+    }
+
+    /// The socket, if its next bytes are the stream's next bytes.
+    pub fn plain_socket(&mut self) -> Option<&mut Socket> {
+        (self.tls.is_none() && self.input.is_empty()).then_some(&mut self.socket)
+    }
+
+    /// Whether the socket has taken a byte since [`Stream::forget_writes`].
+    pub fn has_written(&self) -> bool {
+        self.wrote
+    }
+
+    pub fn forget_writes(&mut self) {
+        self.wrote = false;
+    }
+
+    /// Whether the peer would take a close for the end of the data. A drop then resets instead.
+    pub fn is_unfinished(&self) -> bool {
+        self.unfinished
+    }
+
+    pub fn set_unfinished(&mut self, unfinished: bool) {
+        self.unfinished = unfinished;
+    }
+
+    /// Has each later read take `bytes` at most.
+    #[inline]
+    pub fn limit_reads(&mut self, bytes: usize) {
+        self.read_limit = bytes.try_into().unwrap_or(u16::MAX);
+    }
+
+    #[inline]
+    fn read_limit(&self) -> usize {
+        largest_read().min(self.read_limit.into())
+    }
+
+    /// As [`Socket::is_reset`].
+    pub fn is_reset(&self) -> bool {
+        self.socket.is_reset()
     }
 
     pub fn tls(&self) -> Option<&CommonState> {
@@ -79,18 +118,24 @@ impl Stream {
 
     /// Adds to `input`, and gives the count: 0 at the end of the stream.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let (before, limit) = (self.input.len(), self.read_limit());
         if self.tls.is_none() {
-            return self.socket.poll_read(cx, &mut self.input);
+            ready!(self.socket.poll_read(cx, &mut self.input, limit))?;
+        } else {
+            self.input.park();
+            while self.input.len() == before && ready!(self.poll_records(cx))? > 0 {}
         }
-        let before = self.input.len();
-        self.input.park();
-        while self.input.len() == before && ready!(self.poll_records(cx))? > 0 {}
+        // Reads are small when memory is to be spared, and what they bring may have to wait.
+        if limit <= BLOCK / 4 {
+            self.input.park();
+            self.tls.iter_mut().for_each(|tls| tls.incoming.park());
+        }
         Poll::Ready(Ok(self.input.len() - before))
     }
 
     /// Reads what a waiting peer sends, up to a limit, so as to learn if it closes. Ready if it has.
     pub fn poll_read_ahead(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.input.len() < BLOCK {
+        while self.input.len() < largest_read() {
             if ready!(self.poll_fill(cx))? == 0 {
                 return Poll::Ready(Ok(()));
             }
@@ -116,10 +161,11 @@ impl Stream {
 
     /// Reads and decrypts, and gives the count of bytes read from the socket.
     fn poll_records(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let limit = self.read_limit();
         let Some(tls) = self.tls.as_deref_mut().filter(|tls| !tls.peer_closed) else {
             return Poll::Ready(Ok(0));
         };
-        let Poll::Ready(count) = self.socket.poll_read(cx, &mut tls.incoming)? else {
+        let Poll::Ready(count) = self.socket.poll_read(cx, &mut tls.incoming, limit)? else {
             // The peer may be waiting for a handshake message before it says more.
             // If that fails, what it has already said is still to be read.
             let _ = self.poll_send(cx, false);
@@ -181,7 +227,10 @@ impl Stream {
             .as_mut()
             .map_or(&mut self.output, |tls| &mut tls.outgoing);
         while !queue.is_empty() {
-            let count = ready!(self.socket.poll_write(cx, queue.bytes(), more))?;
+            let Poll::Ready(count) = self.socket.poll_write(cx, queue.bytes(), more)? else {
+                queue.park();
+                return Poll::Pending;
+            };
             queue.consume(count);
             self.wrote = true;
         }

@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 
 use crate::failure::{Failure, Reason};
-use crate::net::TransportError;
+use crate::wire::TransportError;
 
 pub fn client(error: TransportError) -> Failure {
     let reason = match error {
-        TransportError::Closed | TransportError::Io(_) | TransportError::Refused => {
-            Reason::ClientGone
-        }
+        TransportError::Closed
+        | TransportError::Io(_)
+        | TransportError::Refused
+        | TransportError::Reset(_) => Reason::ClientGone,
         TransportError::Malformed(_) => Reason::BadRequest,
         TransportError::HeadTooLarge(_) => Reason::HeadersTooLarge,
         TransportError::BodyTooLarge => Reason::BodyTooLarge,
@@ -19,9 +20,10 @@ pub fn client(error: TransportError) -> Failure {
 
 pub fn backend(error: TransportError) -> Failure {
     let reason = match error {
-        TransportError::Closed | TransportError::Io(_) | TransportError::Refused => {
-            Reason::BackendClosed
-        }
+        TransportError::Closed
+        | TransportError::Io(_)
+        | TransportError::Refused
+        | TransportError::Reset(_) => Reason::BackendClosed,
         TransportError::Malformed(_)
         | TransportError::HeadTooLarge(_)
         | TransportError::BodyTooLarge => Reason::BadResponse,

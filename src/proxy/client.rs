@@ -13,9 +13,10 @@ use super::{FrontendSnapshot, Permit, WorkerFrontend, blame};
 use crate::failure::{Failure, Reason};
 use crate::net::client_hello::{self, Hello};
 use crate::net::proxy_protocol::{self, Addresses, Parsed};
-use crate::net::{Stream, Timer, TlsSession, TransportError, tls};
+use crate::net::{Stream, Timer, TlsSession, tls};
 use crate::policy;
 use crate::time::Time;
+use crate::wire::TransportError;
 
 pub struct ClientConnection {
     pub frontend: Rc<WorkerFrontend>,

@@ -7,8 +7,9 @@ use std::time::Duration;
 use super::blame;
 use crate::balance::Lease;
 use crate::failure::{Failure, Reason};
-use crate::net::{End, Pump, Sink, Source, Timer, TransportError, clock};
+use crate::net::{Timer, clock};
 use crate::time::Time;
+use crate::wire::{End, Pump, Sink, Source, TransportError};
 
 #[derive(Default)]
 pub struct Direction {
@@ -50,7 +51,7 @@ impl Direction {
             return Ok(());
         }
         let polled = self.pump.poll(cx, source, sink);
-        if mem::take(&mut self.pump.progressed) & !mem::take(&mut self.just_begun) {
+        if self.pump.take_progress() & !mem::take(&mut self.just_begun) {
             self.last_progress = clock::now();
         }
         let Poll::Ready(result) = polled else {
@@ -61,20 +62,20 @@ impl Direction {
         } else {
             State::Failed
         };
-        result.map_err(|error| (self.pump.at, error))
+        result.map_err(|error| (self.pump.at(), error))
     }
 
     pub fn waits_for(&self, end: End) -> bool {
-        self.state == State::Running && self.pump.at == end
+        self.state == State::Running && self.pump.at() == end
     }
 
     /// Whether it waits for `end`, or has failed there.
     pub fn got_stuck_at(&self, end: End) -> bool {
-        self.state != State::Done && self.pump.at == end
+        self.state != State::Done && self.pump.at() == end
     }
 
     pub fn moved(&self) -> u64 {
-        self.pump.moved
+        self.pump.moved()
     }
 
     /// When the wait for `end`, if there is one, has lasted `limit`.

@@ -11,8 +11,9 @@ use super::direction::{Direction, State, Timeout};
 use super::record::RequestRecord;
 use crate::balance::Lease;
 use crate::failure::Failure;
-use crate::net::{End, Sink, Stream, Timer};
+use crate::net::{Stream, Timer};
 use crate::time::Time;
+use crate::wire::{End, Sink};
 
 pub struct Tunnel {
     up: Direction,
@@ -59,20 +60,20 @@ impl Tunnel {
         // Both run before either fails: a peer's last words often come just ahead of its reset.
         let up = self.up.advance(cx, client, backend);
         let down = self.down.advance(cx, backend, client);
-        client.unfinished = self.down.state != State::Done;
-        backend.unfinished = self.up.state != State::Done;
+        client.set_unfinished(self.down.state != State::Done);
+        backend.set_unfinished(self.up.state != State::Done);
         match (up, down) {
             (Err((End::Source, error)), _) | (_, Err((End::Sink, error))) => {
                 let _ = Sink::poll_flush(backend, cx);
-                backend.unfinished = true;
+                backend.set_unfinished(true);
                 return Poll::Ready(Err(blame::client(error)));
             }
             (Err((End::Sink, error)), _) | (_, Err((End::Source, error))) => {
                 let _ = Sink::poll_flush(client, cx);
-                client.unfinished = true;
+                client.set_unfinished(true);
                 return Poll::Ready(Err(blame::backend(error)));
             }
-            (Ok(()), Ok(())) if client.unfinished || backend.unfinished => {}
+            (Ok(()), Ok(())) if client.is_unfinished() || backend.is_unfinished() => {}
             (Ok(()), Ok(())) => return Poll::Ready(Ok(())),
         }
         let last_progress = self.up.last_progress.max(self.down.last_progress);

@@ -4,7 +4,8 @@ use std::task::{Context, Poll};
 
 use super::{http1, http2};
 use crate::message::{Fields, Request, Response};
-use crate::net::{Piece, Sink, Socket, Source, Stream, TransportError};
+use crate::net::{Socket, Stream};
+use crate::wire::{Piece, Sink, Source, TransportError};
 
 /// The sink of a request's body and the source of its response's.
 pub enum BackendCodec {
@@ -58,7 +59,7 @@ impl BackendCodec {
     /// Whether any of the request may have left this process.
     pub fn has_sent(&self) -> bool {
         match self {
-            BackendCodec::Http1(connection) => connection.stream.wrote,
+            BackendCodec::Http1(connection) => connection.stream.has_written(),
             BackendCodec::Http2(stream) => stream.has_sent(),
         }
     }
@@ -89,6 +90,10 @@ impl Source for BackendCodec {
         either!(self, end => end.consume(count))
     }
 
+    fn limit_reads(&mut self, bytes: usize) {
+        either!(self, end => end.limit_reads(bytes))
+    }
+
     fn raw(&mut self) -> Option<(&mut Socket, u64)> {
         either!(self, end => Source::raw(&mut **end))
     }
@@ -105,6 +110,10 @@ impl Sink for BackendCodec {
 
     fn backlog(&self) -> usize {
         either!(self, end => end.backlog())
+    }
+
+    fn capacity(&self) -> usize {
+        either!(self, end => end.capacity())
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {

@@ -1,18 +1,20 @@
-//! HTTP/1 and HTTP/2 to and from the neutral message.
+//! HTTP/1 and HTTP/2 to and from the neutral message, and the pump that moves bodies.
 //!
 //! An exchange has a [`ClientCodec`] at one end and a [`BackendCodec`] at the other, and knows neither's version.
 
 mod backend;
 pub mod http1;
 pub mod http2;
+mod pump;
 mod rules;
 
 use std::task::{Context, Poll};
 
 pub use backend::BackendCodec;
+pub use pump::{End, Piece, Pump, Sink, Source, TransportError};
 
 use crate::message::Response;
-use crate::net::{Sink, Source, Stream};
+use crate::net::Stream;
 
 /// The source of a request's body and the sink of its response's.
 pub trait ClientCodec: Source + Sink {

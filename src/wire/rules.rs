@@ -3,7 +3,7 @@
 use http::{Method, StatusCode};
 
 use crate::message::{Body, Fields, Name, Request, Response};
-use crate::net::TransportError;
+use crate::wire::TransportError;
 
 pub const MOST_FIELDS: usize = 1000;
 pub const TOO_MANY_FIELDS: TransportError =

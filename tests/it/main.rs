@@ -21,6 +21,7 @@ mod interim;
 mod lifecycle;
 mod limits;
 mod memory;
+mod odd_peers;
 mod proxy_protocol;
 mod reload;
 mod retries;

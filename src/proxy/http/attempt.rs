@@ -11,7 +11,7 @@ use crate::balance::{self, Lease};
 use crate::config::{BackendProtocol, Frontend};
 use crate::failure::{Failure, Reason, Side};
 use crate::message::{Name, Request, Response};
-use crate::net::{End, TransportError, clock};
+use crate::net::clock;
 use crate::policy::{self, retry};
 use crate::proxy::blame;
 use crate::proxy::direction::State;
@@ -19,7 +19,7 @@ use crate::proxy::dispatch::{Dispatch, Keys};
 use crate::time::Time;
 use crate::upstream::Key;
 use crate::wire::http2::SharedConnection;
-use crate::wire::{BackendCodec, ClientCodec, http1};
+use crate::wire::{BackendCodec, ClientCodec, End, TransportError, http1};
 
 /// How often one attempt sends again after losing a race with its connection's end.
 const MOST_RESENDS: u32 = 3;

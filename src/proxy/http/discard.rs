@@ -4,7 +4,8 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::net::{Piece, Source, Stream, Timer, clock};
+use crate::net::{Stream, Timer, clock};
+use crate::wire::{Piece, Source};
 
 /// How much of a body that has already arrived is dropped to keep its connection.
 const MOST_AT_ONCE: usize = 256 * 1024;

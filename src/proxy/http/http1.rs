@@ -65,17 +65,12 @@ pub fn spawn(conn: ClientConnection, stream: Stream) {
 impl Http1Driver {
     /// True once the client begins to send. False if it leaves, or is idle for too long.
     fn poll_next_request(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
-        let stream = &mut self.connection.stream;
         loop {
-            // Some clients send a line ending after a body (RFC 9112 section 2.2).
-            let blank = stream
-                .input
-                .bytes()
-                .iter()
-                .take_while(|byte| matches!(byte, b'\r' | b'\n'));
-            stream
-                .input
-                .consume(if self.fresh { 0 } else { blank.count() });
+            // A PROXY header may begin with one.
+            if !self.fresh {
+                self.connection.skip_empty_lines();
+            }
+            let stream = &mut self.connection.stream;
             if !stream.input.is_empty() {
                 return Poll::Ready(true);
             }
@@ -118,6 +113,9 @@ impl Http1Driver {
                     .handshake(&snapshot, stream, &mut self.timer, false),
             )
             .await?;
+        }
+        if stream.tls().and_then(|tls| tls.alpn_protocol()) == Some(b"h2") {
+            return Ok(true);
         }
         let deadline = self
             .conn

@@ -10,10 +10,11 @@ use h2::RecvStream;
 use h2::server::SendResponse;
 
 use super::{discard, streams};
-use crate::net::{Stream, Timer, TransportError, clock};
+use crate::net::{Stream, Timer, clock};
 use crate::proxy::blame;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::record::RequestRecord;
+use crate::wire::TransportError;
 use crate::wire::http2::{self, MOST_CLIENT_STREAMS, ServerConnection};
 
 /// How long a client with no streams has to acknowledge a `GOAWAY`.

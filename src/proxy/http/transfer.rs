@@ -9,12 +9,12 @@ use super::upload::Upload;
 use crate::balance::Lease;
 use crate::failure::Failure;
 use crate::message::{Fields, Name, Request, Response};
-use crate::net::{End, Timer, TransportError};
+use crate::net::Timer;
 use crate::proxy::blame;
 use crate::proxy::direction::{Direction, State, Timeout};
 use crate::proxy::dispatch::Waiter;
 use crate::time::Time;
-use crate::wire::{BackendCodec, ClientCodec};
+use crate::wire::{BackendCodec, ClientCodec, End, TransportError};
 
 /// A backend that ignores `Expect: 100-continue` would leave its client waiting. curl waits 1 s.
 const CONTINUE_AFTER: Duration = Duration::from_millis(500);

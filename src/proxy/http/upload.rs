@@ -3,8 +3,9 @@
 use std::task::{Context, Poll, ready};
 
 use crate::message::Fields;
-use crate::net::{Piece, Socket, Source, TransportError};
+use crate::net::Socket;
 use crate::policy::Policy;
+use crate::wire::{Piece, Source, TransportError};
 
 const MOST_HELD: usize = 64 * 1024;
 

@@ -4,8 +4,8 @@
 
 use super::head::{head_end, parse_trailers, write_fields};
 use crate::message::Fields;
-use crate::net::{Buffer, TransportError};
-use crate::wire::rules;
+use crate::net::Buffer;
+use crate::wire::{TransportError, rules};
 
 /// The longest chunk-size line, extensions included.
 const LONGEST_CHUNK_LINE: usize = 4096;
@@ -90,9 +90,8 @@ impl Decoder {
                     self.data_ahead().min(input.len() as u64) as usize
                 ));
             }
-            State::ChunkSize => match chunk_size(input)? {
-                Some((line, 0)) => (Step::Skip(line), State::Trailers(0)),
-                Some((line, size)) => (Step::Skip(line), State::ChunkData(size)),
+            State::ChunkSize => match chunk_size(input, b"\r")? {
+                Some(line) => line,
                 None => return Ok(Step::NeedMore),
             },
             State::ChunkEnd => match input {
@@ -126,10 +125,23 @@ impl Decoder {
         self.0 = next;
         Ok(step)
     }
+
+    /// For input that [`Decoder::decode`] has refused: takes a line feed with no carriage return
+    /// for a line's end, as nginx does in a response.
+    pub fn decode_bare_feed(&mut self, input: &[u8]) -> Option<Step> {
+        let (step, next) = match (self.0, input) {
+            (State::ChunkSize, _) => chunk_size(input, b"").ok()??,
+            (State::ChunkEnd, [b'\n', ..]) => (Step::Skip(1), State::ChunkSize),
+            (State::Trailers(_), [b'\n', ..]) => (Step::End(1, None), State::Length(0)),
+            _ => return None,
+        };
+        self.0 = next;
+        Some(step)
+    }
 }
 
-/// The length of the chunk-size line at the front of `input`, and the size that it gives.
-fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, TransportError> {
+/// Reads the chunk-size line at the front of `input`, whose line feed must follow `ending`.
+fn chunk_size(input: &[u8], ending: &[u8]) -> Result<Option<(Step, State)>, TransportError> {
     const BAD: TransportError = TransportError::Malformed("a chunk size is not valid");
     let input = &input[..input.len().min(LONGEST_CHUNK_LINE)];
     let Some(feed) = input.iter().position(|&byte| byte == b'\n') else {
@@ -139,7 +151,7 @@ fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, TransportError> {
             Err(BAD)
         };
     };
-    let line = input[..feed].strip_suffix(b"\r").ok_or(BAD)?;
+    let line = input[..feed].strip_suffix(ending).ok_or(BAD)?;
     let digits = line
         .iter()
         .take_while(|byte| byte.is_ascii_hexdigit())
@@ -149,7 +161,11 @@ fn chunk_size(input: &[u8]) -> Result<Option<(usize, u64)>, TransportError> {
     if !extension.iter().all(is_text) || !matches!(extension.trim_ascii_start(), [] | [b';', ..]) {
         return Err(BAD);
     }
-    Ok(Some((feed + 1, rules::number(digits, 16).ok_or(BAD)?)))
+    let next = match rules::number(digits, 16).ok_or(BAD)? {
+        0 => State::Trailers(0),
+        size => State::ChunkData(size),
+    };
+    Ok(Some((Step::Skip(feed + 1), next)))
 }
 
 pub fn write_chunk(out: &mut Buffer, data: &[u8]) {

@@ -5,10 +5,11 @@ use std::task::{Context, Poll, ready};
 use http::{Method, Version};
 
 use super::body::{Decoder, Framing, Step, write_chunk, write_last_chunk};
+use super::half_close::HalfClose;
 use super::head::{self, Parsed};
 use crate::message::{Body, Fields, Request, Response};
-use crate::net::{Piece, Sink, Socket, Source, Stream, TransportError};
-use crate::wire::{ClientCodec, rules};
+use crate::net::{Socket, Stream};
+use crate::wire::{ClientCodec, Piece, Sink, Source, TransportError, rules};
 
 pub struct Connection {
     pub stream: Stream,
@@ -21,11 +22,15 @@ pub struct Connection {
     closes_after: bool,
     /// The version of the client's request.
     version: Version,
+    /// What it reads are responses, which are repaired where a request would be refused.
+    is_backend: bool,
     /// The request sent to the backend was a `HEAD`.
     asked_head: bool,
     /// This much of the input is known not to hold the end of a head.
     searched: u32,
     max_head: u32,
+    /// Set once the client has made its last request.
+    half_close: Option<Box<HalfClose>>,
 }
 
 impl Connection {
@@ -38,9 +43,11 @@ impl Connection {
             keep_alive: true,
             closes_after: false,
             version: Version::HTTP_11,
+            is_backend: false,
             asked_head: false,
             searched: 0,
             max_head: 0,
+            half_close: None,
         }
     }
 
@@ -58,18 +65,22 @@ impl Connection {
     /// destroy a response that it has yet to read (RFC 9112 section 9.6).
     pub fn should_linger(&self) -> bool {
         let all_said = self.closes_after && self.stream.input.is_empty();
-        !all_said && !self.stream.unfinished
+        !all_said && !self.stream.is_unfinished()
     }
 
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, TransportError>> {
         let request = ready!(self.poll_head(cx, head::parse_request))?;
         self.version = request.version;
+        if !self.keep_alive {
+            self.half_close = Some(Box::new(HalfClose::new()));
+        }
         Poll::Ready(Ok(request))
     }
 
     /// Queues a request's head.
     pub fn send_request(&mut self, request: &mut Request, keep_alive: bool) {
-        self.stream.wrote = false;
+        self.stream.forget_writes();
+        self.is_backend = true;
         self.asked_head = request.method == Method::HEAD;
         self.keep_alive = keep_alive;
         self.outgoing = head::write_request(&mut self.stream.output, request, keep_alive);
@@ -85,12 +96,29 @@ impl Connection {
         self.poll_head(cx, |input| head::parse_response(input, to_head))
     }
 
+    /// Drops the line endings that some peers send between messages (RFC 9112 section 2.2).
+    #[inline]
+    pub fn skip_empty_lines(&mut self) {
+        let is_ending = |byte: &&u8| matches!(byte, b'\r' | b'\n');
+        let count = self
+            .stream
+            .input
+            .bytes()
+            .iter()
+            .take_while(is_ending)
+            .count();
+        if count > 0 {
+            self.stream.input.consume(count);
+        }
+    }
+
     fn poll_head<Head>(
         &mut self,
         cx: &mut Context<'_>,
         parse: impl Fn(&[u8]) -> Result<Option<Parsed<Head>>, TransportError>,
     ) -> Poll<Result<Head, TransportError>> {
         loop {
+            self.skip_empty_lines();
             let input = self.stream.input.bytes();
             let input = &input[..input.len().min(self.max_head as usize)];
             let searched = (self.searched as usize).min(input.len());
@@ -119,10 +147,15 @@ impl Connection {
 impl Source for Connection {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         loop {
-            match self
-                .incoming
-                .decode(self.stream.input.bytes(), self.max_head as usize)?
-            {
+            let input = self.stream.input.bytes();
+            let step = match self.incoming.decode(input, self.max_head as usize) {
+                Err(error) if self.is_backend => {
+                    self.keep_alive = false;
+                    self.incoming.decode_bare_feed(input).ok_or(error)?
+                }
+                step => step?,
+            };
+            match step {
                 Step::Data(count) => {
                     return Poll::Ready(Ok(Piece::Data(&self.stream.input.bytes()[..count])));
                 }
@@ -143,6 +176,10 @@ impl Source for Connection {
     fn consume(&mut self, count: usize) {
         self.incoming.consume(count);
         self.stream.input.consume(count);
+    }
+
+    fn limit_reads(&mut self, bytes: usize) {
+        self.stream.limit_reads(bytes);
     }
 
     fn raw(&mut self) -> Option<(&mut Socket, u64)> {
@@ -175,7 +212,9 @@ impl Sink for Connection {
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
         ready!(self.stream.poll_flush(cx))?;
-        self.stream.unfinished &= self.sending;
+        if !self.sending {
+            self.stream.set_unfinished(false);
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -195,7 +234,7 @@ impl ClientCodec for Connection {
         let ends_at_close = response.body == Body::Streamed && self.version == Version::HTTP_10;
         let switches = response.status.is_informational();
         self.closes_after = !self.keep_alive && self.incoming.is_done() && !switches;
-        self.stream.unfinished = ends_at_close;
+        self.stream.set_unfinished(ends_at_close);
         self.keep_alive &= !last && !ends_at_close;
         let keep_alive = self.keep_alive || switches;
         self.outgoing =
@@ -208,7 +247,13 @@ impl ClientCodec for Connection {
         if self.stream.is_held_up() && !self.incoming.is_done() {
             return Poll::Pending;
         }
-        self.stream.poll_read_ahead(cx).map(drop)
+        match (
+            ready!(self.stream.poll_read_ahead(cx)),
+            &mut self.half_close,
+        ) {
+            (Ok(()), Some(half_close)) => half_close.poll_gone(cx, &self.stream, self.sending),
+            _ => Poll::Ready(()),
+        }
     }
 
     fn abort(&mut self) {

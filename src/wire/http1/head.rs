@@ -1,7 +1,7 @@
 //! HTTP/1 heads to and from the neutral message (RFC 9112), free of I/O.
 //!
-//! A head is always written anew from its parts, and anything that two parsers could frame
-//! differently is refused.
+//! A head is always written anew from its parts. A request that two parsers could frame differently
+//! is refused. A response that has one meaning is repaired, and its connection is not used again.
 
 use std::mem::MaybeUninit;
 
@@ -10,7 +10,8 @@ use httparse::{Header, ParserConfig, Status};
 
 use super::Framing;
 use crate::message::{Body, Fields, Name, Request, Response};
-use crate::net::{Buffer, TransportError};
+use crate::net::Buffer;
+use crate::wire::TransportError;
 use crate::wire::rules::{self, MOST_FIELDS};
 
 const USUAL_FIELDS: usize = 64;
@@ -37,7 +38,19 @@ pub fn head_end(input: &[u8], searched: usize) -> Option<usize> {
 
 /// `None` until the whole head has arrived.
 pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, TransportError> {
-    with_room(|room| request_in(input, room))
+    let parse = |readable: &[u8]| with_room(|room| request_in(readable, input, room));
+    parse(input).or_else(|error| parse(&with_ascii_target(input).ok_or(error)?))
+}
+
+/// A copy in which the target's other bytes are letters, if it has any. `httparse` takes only UTF-8
+/// there, while old browsers and devices send a query in GBK or Latin-1 as it is.
+#[cold]
+fn with_ascii_target(input: &[u8]) -> Option<Vec<u8>> {
+    let line = &input[..memchr::memchr(b'\n', input).unwrap_or(input.len())];
+    let target = memchr::memchr(b' ', line)?..line.len();
+    let mut copy = (!line[target.clone()].is_ascii()).then(|| input.to_vec())?;
+    (copy[target].iter_mut().filter(|byte| !byte.is_ascii())).for_each(|byte| *byte = b'x');
+    Some(copy)
 }
 
 /// `None` until the whole head has arrived. `to_head` says that the request was a `HEAD`.
@@ -45,7 +58,8 @@ pub fn parse_response(
     input: &[u8],
     to_head: bool,
 ) -> Result<Option<Parsed<Response>>, TransportError> {
-    with_room(|room| response_in(input, to_head, room))
+    let parse = |folded| with_room(|room| response_in(input, to_head, folded, room));
+    parse(false).or_else(|_| parse(true))
 }
 
 type Room<'a> = [MaybeUninit<Header<'a>>];
@@ -60,8 +74,10 @@ fn with_room<'a, T>(
     }
 }
 
+/// `input` is `original`, or its copy from [`with_ascii_target`].
 fn request_in<'a>(
     input: &'a [u8],
+    original: &[u8],
     room: &mut Room<'a>,
 ) -> Result<Option<Parsed<Request>>, TransportError> {
     let mut raw = httparse::Request::new(&mut []);
@@ -73,6 +89,7 @@ fn request_in<'a>(
     };
     let method =
         Method::from_bytes(method.as_bytes()).map_err(|_| explain(httparse::Error::Token))?;
+    let target = &original[target.as_ptr().addr() - input.as_ptr().addr()..][..target.len()];
     let version = version(raw.version);
     let mut fields = collect(&input[..len], raw.headers);
 
@@ -84,12 +101,12 @@ fn request_in<'a>(
     }
     let framing = framing(&mut fields, version)?;
     let options = Options::take(&mut fields, version);
-    let mut request = Request::new(method, target.as_bytes(), version, fields);
+    let mut request = Request::new(method, target, version, fields);
     if let Some((authority, rest)) = split_absolute(target) {
         request.fields.remove(Name::Host);
-        request.fields.add(Name::Host, authority.as_bytes());
-        let slash = if rest.starts_with('/') { "" } else { "/" };
-        request.set_target([slash, rest].concat().as_bytes());
+        request.fields.add(Name::Host, authority);
+        let slash: &[u8] = if rest.starts_with(b"/") { b"" } else { b"/" };
+        request.set_target(&[slash, rest].concat());
     }
     request.body = framing.map_or(Body::None, body);
     // A tunnel that carried HTTP/2 would pass by every route and limit.
@@ -120,12 +137,15 @@ fn request_in<'a>(
 fn response_in<'a>(
     input: &'a [u8],
     to_head: bool,
+    folded: bool,
     room: &mut Room<'a>,
 ) -> Result<Option<Parsed<Response>>, TransportError> {
     let mut raw = httparse::Response::new(&mut []);
     let status = ParserConfig::default()
         // RFC 9112 section 5.1 has a proxy remove these spaces from a response.
         .allow_spaces_after_header_name_in_responses(true)
+        .allow_multiple_spaces_in_response_status_delimiters(true)
+        .allow_obsolete_multiline_headers_in_responses(folded)
         .parse_response_with_uninit_headers(&mut raw, input, room)
         .map_err(explain)?;
     let (Status::Complete(len), Some(code)) = (status, raw.code) else {
@@ -133,9 +153,15 @@ fn response_in<'a>(
     };
     let status = StatusCode::from_u16(code).map_err(|_| explain(httparse::Error::Status))?;
     let version = version(raw.version);
-    let mut fields = collect(&input[..len], raw.headers);
+    let mut fields = match folded {
+        false => collect(&input[..len], raw.headers),
+        true => unfold(raw.headers),
+    };
 
-    let framing = framing(&mut fields, version)?.unwrap_or(Framing::UntilClose);
+    let stated = framing(&mut fields, version);
+    let repaired = folded || stated.is_err();
+    let stated = stated.or_else(|error| repair_framing(&mut fields).ok_or(error))?;
+    let framing = stated.unwrap_or(Framing::UntilClose);
     let options = Options::take(&mut fields, version);
     if status != StatusCode::SWITCHING_PROTOCOLS && status != StatusCode::UPGRADE_REQUIRED {
         fields.remove(Name::Upgrade);
@@ -149,7 +175,7 @@ fn response_in<'a>(
     } else {
         framing
     };
-    let keep_alive = options.keep_alive && framing != Framing::UntilClose;
+    let keep_alive = options.keep_alive && framing != Framing::UntilClose && !repaired;
     Ok(Some(Parsed {
         head: response,
         len,
@@ -200,6 +226,36 @@ fn collect(head: &[u8], headers: &[Header<'_>]) -> Fields {
     )
 }
 
+/// Makes each folded value one line (RFC 9112 section 5.2).
+#[cold]
+fn unfold(headers: &[Header<'_>]) -> Fields {
+    let mut fields = Fields::new();
+    for header in headers {
+        let lines = header.value.split(|&byte| byte == b'\n');
+        let lines: Vec<_> = lines.map(<[u8]>::trim_ascii).collect();
+        fields.push(header.name.as_bytes(), lines.join(&b' ').trim_ascii());
+    }
+    fields
+}
+
+/// The framing of a response that [`framing`] has refused, if it has only one meaning: `chunked`
+/// wins over a length (RFC 9112 section 6.3), and `identity` is no coding at all.
+#[cold]
+fn repair_framing(fields: &mut Fields) -> Option<Option<Framing>> {
+    let codings = fields.list(Name::TransferEncoding);
+    let codings: Vec<_> = codings
+        .filter(|it| !it.eq_ignore_ascii_case(b"identity"))
+        .collect();
+    match codings[..] {
+        [] => Some(rules::content_length(fields).ok()?.map(Framing::Length)),
+        [coding] if coding.eq_ignore_ascii_case(b"chunked") => {
+            fields.remove(Name::ContentLength);
+            Some(Some(Framing::Chunked))
+        }
+        _ => None,
+    }
+}
+
 fn body(framing: Framing) -> Body {
     match framing {
         Framing::Length(length) => Body::Sized(length),
@@ -232,13 +288,14 @@ fn framing(fields: &mut Fields, version: Version) -> Result<Option<Framing>, Tra
 }
 
 /// The authority of an absolute-form target, and what follows it.
-fn split_absolute(target: &str) -> Option<(&str, &str)> {
-    if target.starts_with('/') {
+fn split_absolute(target: &[u8]) -> Option<(&[u8], &[u8])> {
+    if target.starts_with(b"/") {
         return None;
     }
-    let (scheme, rest) = target.split_once("://")?;
-    let is_http = scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https");
-    let (authority, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let (scheme, rest) = target.split_at(memchr::memchr(b':', target)?);
+    let rest = rest.strip_prefix(b"://")?;
+    let is_http = scheme.eq_ignore_ascii_case(b"http") || scheme.eq_ignore_ascii_case(b"https");
+    let (authority, rest) = rest.split_at(memchr::memchr2(b'/', b'?', rest).unwrap_or(rest.len()));
     (is_http && !authority.is_empty()).then_some((authority, rest))
 }
 
@@ -294,7 +351,7 @@ pub fn write_request(out: &mut Buffer, request: &mut Request, keep_alive: bool) 
     out.extend(request.target());
     out.extend(b" HTTP/1.1\r\n");
     if request.upgrade {
-        out.extend(b"Connection: upgrade\r\n");
+        out.extend(b"Connection: Upgrade\r\n");
     } else if !keep_alive {
         out.extend(b"Connection: close\r\n");
     }
@@ -317,7 +374,7 @@ pub fn write_response(
     out.extend(response.phrase());
     out.extend(b"\r\n");
     if response.fields.get(Name::Upgrade).is_some() {
-        out.extend(b"Connection: upgrade\r\n");
+        out.extend(b"Connection: Upgrade\r\n");
     }
     if !keep_alive {
         out.extend(b"Connection: close\r\n");

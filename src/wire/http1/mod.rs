@@ -2,6 +2,7 @@
 
 mod body;
 mod connection;
+mod half_close;
 mod head;
 
 pub use body::{Decoder, Framing, Step, write_chunk, write_last_chunk};

@@ -15,7 +15,8 @@ use super::body::{Incoming, Outgoing};
 use super::head::{self, ResponseContext};
 use super::{STREAM_WINDOW, library_head_limit};
 use crate::message::{Fields, Name, Request, Response};
-use crate::net::{Piece, Sink, Source, Stream, TransportError};
+use crate::net::Stream;
+use crate::wire::{Piece, Sink, Source, TransportError};
 
 /// Past this many streams, or the backend's own limit, another connection is opened.
 const MOST_STREAMS: usize = 100;

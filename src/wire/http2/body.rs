@@ -11,7 +11,7 @@ use h2::{RecvStream, SendStream};
 
 use super::head;
 use crate::message::{Body, Fields};
-use crate::net::{Piece, TransportError};
+use crate::wire::{Piece, TransportError};
 
 /// A stream's last data, up to this size, is handed over without asking for window.
 const SMALL_END: usize = 16 * 1024;

@@ -9,8 +9,8 @@ use h2::{Reason, RecvStream};
 use super::body::{Incoming, Outgoing};
 use super::{STREAM_WINDOW, head, library_head_limit};
 use crate::message::{Body, Fields, Request, Response};
-use crate::net::{Piece, Sink, Source, Stream, TransportError};
-use crate::wire::ClientCodec;
+use crate::net::Stream;
+use crate::wire::{ClientCodec, Piece, Sink, Source, TransportError};
 
 pub const MOST_CLIENT_STREAMS: u32 = 256;
 /// Far above one stream's, so that a few stalled uploads don't block the rest.

@@ -2,10 +2,10 @@
 
 use http::uri::{Authority, PathAndQuery, Scheme, Uri};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, header};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use crate::message::{Body, Fields, Name, Request, Response};
-use crate::net::TransportError;
-use crate::wire::rules;
+use crate::wire::{TransportError, rules};
 
 const NOT_FOR_HTTP2: TransportError =
     TransportError::Malformed("the message is not valid in HTTP/2");
@@ -145,7 +145,7 @@ pub fn write_request(
     scheme: Scheme,
 ) -> Result<http::Request<()>, TransportError> {
     let mut uri = http::uri::Parts::default();
-    uri.path_and_query = Some(request.target().try_into().map_err(|_| NOT_FOR_HTTP2)?);
+    uri.path_and_query = Some(write_target(request.target())?);
     let host = request.fields.get(Name::Host).unwrap_or_default();
     uri.authority = Some(Authority::try_from(host).map_err(|_| NOT_FOR_HTTP2)?);
     uri.scheme = Some(scheme);
@@ -154,6 +154,13 @@ pub fn write_request(
     *head.uri_mut() = Uri::from_parts(uri).map_err(|_| NOT_FOR_HTTP2)?;
     *head.headers_mut() = write_fields(&request.fields)?;
     Ok(head)
+}
+
+/// The target as it is, or else with the bytes escaped that HTTP/1 lets through and a URI does not.
+fn write_target(target: &[u8]) -> Result<PathAndQuery, TransportError> {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
+    let escaped = |_| percent_encode(target, ESCAPED).to_string().try_into();
+    (target.try_into().or_else(escaped)).map_err(|_| NOT_FOR_HTTP2)
 }
 
 pub fn write_response(response: &Response) -> Result<http::Response<()>, TransportError> {

@@ -10,7 +10,7 @@ use std::io;
 pub use backend::{BackendStream, SharedConnection};
 pub use client::{ClientStream, MOST_CLIENT_STREAMS, ServerConnection, accept};
 
-use crate::net::TransportError;
+use crate::wire::TransportError;
 
 /// What a client with prior knowledge says first (RFC 9113 section 3.4).
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";

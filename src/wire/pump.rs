@@ -6,12 +6,13 @@
 use std::io;
 use std::task::{Context, Poll, ready};
 
-use super::pipe::Pipe;
-use super::{Socket, Stream};
 use crate::message::Fields;
+use crate::net::{Pipe, Socket, Stream, largest_read};
 
 /// A sink this far behind is flushed before the source is read again.
 const BACKLOG: usize = 32 * 1024;
+/// However little room a sink has left, a read may take this much.
+const SMALLEST_PIECE: usize = 4 * 1024;
 /// From this size on, a piece is cheaper to splice than to copy.
 const BULK: usize = 32 * 1024;
 /// Splicing goes on until a piece is smaller than this, as a large body has its lulls.
@@ -33,6 +34,8 @@ pub enum TransportError {
     /// The peer promises that it did not act on the request.
     #[error("refused the stream")]
     Refused,
+    #[error("reset the stream: {0:?}")]
+    Reset(h2::Reason),
 }
 
 pub enum Piece<'a> {
@@ -47,6 +50,9 @@ pub trait Source {
 
     /// Takes data off the front: the last piece, or bytes taken from [`Source::raw`].
     fn consume(&mut self, count: usize);
+
+    /// Has later pieces, and the reads behind them, take about `bytes` at most.
+    fn limit_reads(&mut self, _bytes: usize) {}
 
     /// The socket, and how many of its next bytes are data that may be taken unseen.
     fn raw(&mut self) -> Option<(&mut Socket, u64)> {
@@ -64,6 +70,12 @@ pub trait Sink {
     /// Bytes queued and not yet sent.
     fn backlog(&self) -> usize;
 
+    /// How much may be queued for now. It shrinks as memory, or a shared connection, fills up.
+    fn capacity(&self) -> usize {
+        largest_read()
+    }
+
+    /// Ready once it can take more, which for an end means that it is as good as sent.
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>>;
 
     /// The stream, if data goes to its socket unchanged.
@@ -81,19 +93,30 @@ pub enum End {
 
 #[derive(Default)]
 pub struct Pump {
-    /// Bytes of data taken from the source.
-    pub moved: u64,
-    /// The end that the last poll waited for, or that failed.
-    pub at: End,
-    /// Set when a poll takes a byte from the source or gives one to the sink. Its users clear it.
-    pub progressed: bool,
-    /// The source has ended.
-    pub ended: bool,
+    moved: u64,
+    at: End,
+    progressed: bool,
+    ended: bool,
     bulk: bool,
     pipe: Option<Pipe>,
 }
 
 impl Pump {
+    /// Bytes of data taken from the source.
+    pub fn moved(&self) -> u64 {
+        self.moved
+    }
+
+    /// The end that the last poll waited for, or that failed.
+    pub fn at(&self) -> End {
+        self.at
+    }
+
+    /// Whether a byte has left the source or the sink since this was last asked.
+    pub fn take_progress(&mut self) -> bool {
+        std::mem::take(&mut self.progressed)
+    }
+
     /// Ready once the sink has sent everything, the end included.
     pub fn poll(
         &mut self,
@@ -107,7 +130,7 @@ impl Pump {
         if held_up
             && self.moved > before
             && let Some((socket, 1..)) = source.raw()
-            && socket.watch.lift()
+            && socket.pause_events()
         {
             cx.waker().wake_by_ref();
         }
@@ -130,9 +153,11 @@ impl Pump {
             if self.bulk && ready!(self.poll_splice(cx, source, sink))? {
                 continue;
             }
-            if sink.backlog() >= BACKLOG {
+            let capacity = sink.capacity();
+            if sink.backlog() >= capacity.min(BACKLOG) {
                 ready!(self.poll_flush(cx, sink))?;
             }
+            source.limit_reads(capacity.saturating_sub(sink.backlog()).max(SMALLEST_PIECE));
             match source.poll_piece(cx) {
                 Poll::Ready(Ok(Piece::Data(data))) => {
                     let count = data.len();
@@ -204,9 +229,9 @@ impl Pump {
         if let Some(pipe) = &mut self.pipe
             && let Some(stream) = sink.raw()
         {
-            let before = pipe.len() + stream.backlog();
+            let before = pipe.backlog() + stream.backlog();
             let drained = pipe.poll_drain(cx, stream);
-            self.progressed |= pipe.len() + stream.backlog() < before;
+            self.progressed |= pipe.backlog() + stream.backlog() < before;
             ready!(drained)?;
             self.pipe = None;
         }
@@ -230,8 +255,12 @@ impl Source for Stream {
         self.input.consume(count);
     }
 
+    fn limit_reads(&mut self, bytes: usize) {
+        Stream::limit_reads(self, bytes);
+    }
+
     fn raw(&mut self) -> Option<(&mut Socket, u64)> {
-        (self.tls().is_none() && self.input.is_empty()).then_some((&mut self.socket, u64::MAX))
+        Some((self.plain_socket()?, u64::MAX))
     }
 }
 
