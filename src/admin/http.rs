@@ -126,12 +126,9 @@ async fn report(
 }
 
 fn filter(uri: &Uri) -> String {
-    let mut parameters = uri.query().unwrap_or("").split('&');
-    let value = parameters.find_map(|parameter| parameter.strip_prefix("filter="));
-    let value = value.unwrap_or("").replace('+', " ");
-    percent_encoding::percent_decode_str(&value)
-        .decode_utf8_lossy()
-        .into_owned()
+    let mut parameters = form_urlencoded::parse(uri.query().unwrap_or("").as_bytes());
+    let filter = parameters.find(|(name, _)| name == "filter");
+    filter.unwrap_or_default().1.into_owned()
 }
 
 fn text(status: StatusCode, body: &'static str) -> Response {
