@@ -8,7 +8,7 @@ mod passthrough;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, HandshakeKind, SupportedProtocolVersion};
@@ -22,6 +22,12 @@ const CERTIFICATE: &str = "tls.certificates = [{ cert = 'cert.pem', key = 'key.p
 
 fn https(backend: &Server) -> Config {
     Config::http([backend.address()]).frontend(CERTIFICATE)
+}
+
+fn expiring(at: SystemTime) -> Identity {
+    let mut params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+    params.not_after = at.into();
+    AUTHORITY.sign(&params)
 }
 
 /// Its clones share their sessions.
@@ -41,7 +47,7 @@ fn client(version: &'static SupportedProtocolVersion, identity: Option<&Identity
 /// A connection, and what its handshake settled.
 struct Shaken {
     wire: Wire,
-    leaf: CertificateDer<'static>,
+    chain: Vec<CertificateDer<'static>>,
     resumed: bool,
     protocol: Option<Vec<u8>>,
 }
@@ -52,7 +58,7 @@ async fn shake(address: SocketAddr, name: &str, config: &ClientConfig) -> io::Re
     let tls = soon(connector.connect(name.to_owned().try_into().unwrap(), tcp)).await?;
     let session = tls.get_ref().1;
     Ok(Shaken {
-        leaf: session.peer_certificates().unwrap()[0].clone(),
+        chain: session.peer_certificates().unwrap().to_vec(),
         resumed: session.handshake_kind() == Some(HandshakeKind::Resumed),
         protocol: session.alpn_protocol().map(Vec::from),
         wire: Wire::new(tokio_rustls::TlsStream::Client(tls)),
@@ -61,7 +67,7 @@ async fn shake(address: SocketAddr, name: &str, config: &ClientConfig) -> io::Re
 
 async fn leaf(proxy: &Proxy, name: &str) -> CertificateDer<'static> {
     let shaken = shake(proxy.web(), name, &AUTHORITY.client_config()).await;
-    shaken.unwrap().leaf
+    shaken.unwrap().chain.remove(0)
 }
 
 /// Shakes hands with a hello of a browser's size, whose second packet comes 100 ms late.
@@ -105,7 +111,7 @@ async fn the_server_name_picks_the_certificate() {
         assert_eq!(leaf(&proxy, name).await, expected.chain()[0], "{name}");
     }
     let (mut slow, _relay) = shake_in_two_packets(proxy.web(), "pay.shop.test").await;
-    assert_eq!(slow.leaf, exact.chain()[0]);
+    assert_eq!(slow.chain.remove(0), exact.chain()[0]);
     assert_eq!(slow.wire.exchange(raw_get("/")).await.text(), "a");
 }
 

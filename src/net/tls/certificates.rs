@@ -19,7 +19,7 @@ const EXPIRY_WARNING_DAYS: i64 = 30;
 
 #[derive(Debug)]
 pub struct Certificates {
-    /// Only the control thread takes the lock. Handshakes read `index`.
+    /// Locked while files are read, so only `refresh` takes it. All else reads `index`.
     watched: Mutex<Vec<Watched>>,
     index: ArcSwap<Index>,
 }
@@ -58,11 +58,7 @@ impl Certificates {
     }
 
     pub fn expiries(&self) -> Vec<(PathBuf, i64)> {
-        let expiry = |one: &Watched| {
-            let not_after = one.pair.validity.not_after;
-            (one.files.cert.path.clone(), not_after.timestamp())
-        };
-        self.watched.lock().iter().map(expiry).collect()
+        self.index.load().expiries.clone()
     }
 }
 
@@ -85,12 +81,13 @@ struct Index {
     /// By what follows `*.`.
     wildcard: HashMap<String, Vec<Arc<CertifiedKey>>>,
     all: Vec<Arc<CertifiedKey>>,
+    expiries: Vec<(PathBuf, i64)>,
 }
 
 impl Index {
     fn new(watched: &[Watched]) -> Index {
         let mut index = Index::default();
-        for Watched { pair, .. } in watched {
+        for Watched { pair, files, .. } in watched {
             for name in &pair.names {
                 let entry = match name.strip_prefix("*.") {
                     Some(parent) => index.wildcard.entry(parent.into()),
@@ -99,6 +96,8 @@ impl Index {
                 entry.or_default().push(pair.key.clone());
             }
             index.all.push(pair.key.clone());
+            let expiry = pair.validity.not_after.timestamp();
+            index.expiries.push((files.cert.path.clone(), expiry));
         }
         index
     }
@@ -171,23 +170,17 @@ impl Pair {
 
         let public = key.public_key();
         let is_ours = |one: &X509Certificate| Some(one.public_key().raw) == public.as_deref();
-        let cert = files.cert.path.display();
-        let leaf = match parsed.iter().position(is_ours) {
-            Some(0) => &parsed[0],
-            Some(_) => {
-                let what = format!("is not the key of the first certificate in `{cert}`");
-                return Err(pem::fault(&files.key, what)
-                    .help("put the server's own certificate first, then its issuers"));
-            }
-            None => {
-                let what = format!("holds a key that does not match the certificate in `{cert}`");
-                return Err(pem::fault(&files.key, what));
-            }
+        let Some(leaf) = parsed.iter().position(is_ours) else {
+            let cert = files.cert.path.display();
+            let what = format!("holds a key that does not match the certificate in `{cert}`");
+            return Err(pem::fault(&files.key, what));
         };
+        let ordered = chain_order(&parsed, leaf).into_iter();
+        let ordered = ordered.map(|index| chain[index].clone()).collect();
         Ok(Pair {
-            names: names(leaf),
-            validity: leaf.validity().clone(),
-            key: Arc::new(CertifiedKey::new(chain, key)),
+            names: names(&parsed[leaf]),
+            validity: parsed[leaf].validity().clone(),
+            key: Arc::new(CertifiedKey::new(ordered, key)),
         })
     }
 
@@ -211,6 +204,21 @@ impl Pair {
         );
         Some(files.cert.place.warning(message))
     }
+}
+
+/// Indices into `chain`: the leaf, then each certificate's issuer, then the rest in file order.
+fn chain_order(chain: &[X509Certificate], leaf: usize) -> Vec<usize> {
+    let mut rest = Vec::from_iter(0..chain.len());
+    let mut order = Vec::new();
+    let mut next = Some(leaf);
+    while let Some(position) = next {
+        let current = rest.remove(position);
+        order.push(current);
+        let issuer = chain[current].issuer().as_raw();
+        next = (rest.iter()).position(|&index| chain[index].subject().as_raw() == issuer);
+    }
+    order.extend(rest);
+    order
 }
 
 /// The DNS names, or for a certificate that has none, its common name.

@@ -5,11 +5,12 @@ use std::sync::{Arc, LazyLock};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
+use webpki::RawPublicKeyEntity;
 
 use super::{HAS_DEFAULTS, PROVIDER, pem, reported};
 use crate::config::{Address, BackendProtocol, BackendTls, Diagnostic, Diagnostics};
@@ -121,8 +122,9 @@ impl Trust {
     }
 }
 
-/// The usual checks, and one more way to pass the first: a certificate that is itself in the `ca`
-/// file. `openssl req -x509` marks what it makes as an authority, which webpki refuses as a leaf.
+/// The usual checks, except for a certificate that is itself in the `ca` file. That one needs no
+/// issuer, may be marked as an authority or be of version 1, and is held to its alternative names
+/// only if it has some.
 #[derive(Debug)]
 struct Verifier {
     /// `None` accepts anything, for a probe with `verify = false`.
@@ -139,15 +141,14 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(Trust { roots, listed }) = &self.trust {
-            let parsed = ParsedCertificate::try_from(leaf)?;
-            if listed.contains(leaf) {
-                verify_dates(leaf, now)?;
-            } else {
-                let all = self.algorithms.all;
+        match &self.trust {
+            Some(trust) if trust.listed.contains(leaf) => verify_listed(leaf, name, now)?,
+            Some(Trust { roots, .. }) => {
+                let (parsed, all) = (ParsedCertificate::try_from(leaf)?, self.algorithms.all);
                 verify_server_cert_signed_by_trust_anchor(&parsed, roots, issuers, now, all)?;
+                verify_server_name(&parsed, name)?;
             }
-            verify_server_name(&parsed, name)?;
+            None => {}
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -158,9 +159,19 @@ impl ServerCertVerifier for Verifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        match self.trust {
-            Some(_) => crypto::verify_tls12_signature(message, leaf, signature, &self.algorithms),
-            None => Ok(HandshakeSignatureValid::assertion()),
+        if self.trust.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
+        let key = public_key(leaf)?;
+        let key = RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        // In TLS 1.2 a scheme names no curve, so it stands for several algorithms.
+        let mut algorithms = (self.algorithms.mapping.iter())
+            .filter(|(scheme, _)| *scheme == signature.scheme)
+            .flat_map(|(_, algorithms)| *algorithms);
+        let signature = signature.signature();
+        match algorithms.any(|it| key.verify_signature(*it, message, signature).is_ok()) {
+            true => Ok(HandshakeSignatureValid::assertion()),
+            false => Err(CertificateError::BadSignature.into()),
         }
     }
 
@@ -170,10 +181,11 @@ impl ServerCertVerifier for Verifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        match self.trust {
-            Some(_) => crypto::verify_tls13_signature(message, leaf, signature, &self.algorithms),
-            None => Ok(HandshakeSignatureValid::assertion()),
+        if self.trust.is_none() {
+            return Ok(HandshakeSignatureValid::assertion());
         }
+        let key = public_key(leaf)?;
+        crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -181,12 +193,24 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-fn verify_dates(leaf: &CertificateDer<'_>, now: UnixTime) -> Result<(), CertificateError> {
+fn verify_listed(leaf: &CertificateDer, name: &ServerName, now: UnixTime) -> Result<(), Error> {
     let parsed = x509_parser::parse_x509_certificate(leaf);
     let (_, parsed) = parsed.map_err(|_| CertificateError::BadEncoding)?;
-    match now.as_secs().cast_signed() {
-        now if now < parsed.validity().not_before.timestamp() => Err(CertificateError::NotValidYet),
-        now if now > parsed.validity().not_after.timestamp() => Err(CertificateError::Expired),
-        _ => Ok(()),
+    let (now, validity) = (now.as_secs().cast_signed(), parsed.validity());
+    if now < validity.not_before.timestamp() {
+        return Err(CertificateError::NotValidYet.into());
     }
+    if now > validity.not_after.timestamp() {
+        return Err(CertificateError::Expired.into());
+    }
+    match parsed.subject_alternative_name() {
+        Ok(None) => Ok(()),
+        _ => verify_server_name(&ParsedCertificate::try_from(leaf)?, name),
+    }
+}
+
+/// Read as an authority's, which is the one way in which webpki reads version 1.
+fn public_key(leaf: &CertificateDer) -> Result<SubjectPublicKeyInfoDer<'static>, CertificateError> {
+    let read = webpki::anchor_from_trusted_cert(leaf).map_err(|_| CertificateError::BadEncoding)?;
+    Ok(webpki::spki_for_anchor(&read))
 }

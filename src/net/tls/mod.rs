@@ -1,12 +1,12 @@
 //! From TLS settings to rustls's configurations. Nothing here touches a connection.
 
 mod certificates;
+mod client_auth;
 mod connector;
 mod pem;
 mod subject;
 #[cfg(test)]
 mod tests;
-mod tickets;
 
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
@@ -14,10 +14,11 @@ use std::sync::{Arc, LazyLock};
 use rustls::ServerConfig;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::{NoClientAuth, NoServerSessionStorage, ProducesTickets};
 
-use crate::config::{Diagnostic, Diagnostics, FilePath, Frontend, Protocol};
+use crate::config::{Diagnostic, Diagnostics, Frontend, Protocol};
 use certificates::Certificates;
+use client_auth::ClientAuth;
 pub use connector::Connector;
 pub use subject::subject;
 
@@ -28,11 +29,22 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
 const HAS_DEFAULTS: &str = "the default provider serves the default versions";
 
+/// For frontends that ask for no certificate. `client_auth` has keys of its own.
+static TICKET_KEYS: LazyLock<Arc<dyn ProducesTickets>> = LazyLock::new(ticket_keys);
+
+/// Keys belong to the process, so a ticket outlives a reload and any worker can read it. rustls
+/// replaces them every six hours.
+fn ticket_keys() -> Arc<dyn ProducesTickets> {
+    aws_lc_rs::Ticketer::new().expect("the system has a source of randomness")
+}
+
 /// The server's side of TLS, for one frontend.
 #[derive(Clone, Debug)]
 pub struct Terminator {
+    /// Asks for no client certificate.
     config: Arc<ServerConfig>,
     certificates: Arc<Certificates>,
+    client_auth: Option<ClientAuth>,
 }
 
 impl Terminator {
@@ -40,38 +52,33 @@ impl Terminator {
     pub fn load(frontend: &Frontend, report: &mut Diagnostics) -> Option<Terminator> {
         let settings = frontend.tls.as_ref()?;
         let certificates = Certificates::load(&settings.certificates, report);
-        let verifier = settings.client_ca.as_ref().map(client_verifier);
-        let verifier = reported(verifier.transpose(), report)?;
+        let client_auth = settings.client_ca.as_ref().map(ClientAuth::load);
+        let client_auth = reported(client_auth.transpose(), report)?;
         let certificates = Arc::new(certificates?);
-
-        let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
-            .with_safe_default_protocol_versions()
-            .expect(HAS_DEFAULTS);
-        let builder = match verifier.clone() {
-            Some(verifier) => builder.with_client_cert_verifier(verifier),
-            None => builder.with_no_client_auth(),
-        };
-        let mut config = builder.with_cert_resolver(certificates.clone());
+        let mut config = server_config(&certificates, Arc::new(NoClientAuth), TICKET_KEYS.clone());
         if frontend.protocol == Protocol::Http {
             config.alpn_protocols = HTTP_PROTOCOLS.map(Vec::from).into();
         }
-        // Tickets need no table that workers would contend for. Each resumption earns a new one,
-        // so one is enough.
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        config.ticketer = tickets::ticketer(verifier);
-        config.send_tls13_tickets = 1;
         Some(Terminator {
             config: Arc::new(config),
             certificates,
+            client_auth,
         })
     }
 
+    /// The configuration for one connection. It must not be used for a second.
     pub fn config(&self) -> Arc<ServerConfig> {
-        self.config.clone()
+        let Some(client_auth) = &self.client_auth else {
+            return self.config.clone();
+        };
+        let handshake = client_auth.handshake();
+        let mut config = server_config(&self.certificates, handshake.clone(), handshake);
+        config.alpn_protocols = self.config.alpn_protocols.clone();
+        Arc::new(config)
     }
 
-    /// Serves each certificate whose files have changed, once it and its key match. Costs two
-    /// `stat` calls a certificate when nothing has.
+    /// Serves each certificate whose files have changed, once it and its key match. It blocks on
+    /// two `stat` calls a certificate when nothing has, and holds up no other method.
     pub fn refresh(&self) {
         self.certificates.refresh();
     }
@@ -82,11 +89,22 @@ impl Terminator {
     }
 }
 
-fn client_verifier(file: &FilePath) -> Result<Arc<dyn ClientCertVerifier>, Diagnostic> {
-    let roots = pem::roots(file, &pem::certificates(file)?)?;
-    let verifier =
-        WebPkiClientVerifier::builder_with_provider(Arc::new(roots), PROVIDER.clone()).build();
-    verifier.map_err(|error| pem::fault(file, format!("cannot vouch for clients: {error}")))
+fn server_config(
+    certificates: &Arc<Certificates>,
+    verifier: Arc<dyn ClientCertVerifier>,
+    ticketer: Arc<dyn ProducesTickets>,
+) -> ServerConfig {
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .expect(HAS_DEFAULTS)
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(certificates.clone());
+    // Tickets need no table that workers would contend for. Each resumption earns a new one,
+    // so one is enough.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.ticketer = ticketer;
+    config.send_tls13_tickets = 1;
+    config
 }
 
 fn reported<T>(result: Result<T, Diagnostic>, report: &mut Diagnostics) -> Option<T> {

@@ -10,7 +10,8 @@ use rustls::{ClientConfig, ClientConnection, Connection, HandshakeKind, ServerCo
 use tempfile::TempDir;
 
 use super::*;
-use crate::config::{Address, BackendProtocol, BackendTls, Certificate, FrontendTls, Severity};
+use crate::config::{Address, BackendProtocol, BackendTls, Certificate, FilePath};
+use crate::config::{FrontendTls, Severity};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -213,7 +214,6 @@ fn every_wrong_file_is_named_with_its_cause() {
     let text = |file: &FilePath| fs::read_to_string(&file.path).unwrap();
     let locked = text(&site.key).replace("PRIVATE", "ENCRYPTED PRIVATE");
     let locked = authority.write("locked", locked);
-    let reversed = authority.write("reversed", text(&authority.root) + &text(&site.cert));
     let cut = authority.write("cut", &text(&site.cert)[..200]);
     let absent = FilePath::new(authority.folder.path().join("absent"));
     let cases = [
@@ -229,7 +229,6 @@ fn every_wrong_file_is_named_with_its_cause() {
             &locked,
             "locked` holds a key that needs a passphrase",
         ),
-        (&reversed, &site.key, "own certificate first"),
         (&cut, &site.key, "cut` is damaged"),
         (&absent, &site.key, "absent` cannot be read"),
     ];
@@ -282,18 +281,6 @@ fn a_session_resumes_only_where_its_certificate_would_pass() {
             assert_eq!(resumes(&client, &server(first)), Ok(false));
             assert_eq!(resumes(&client, &server(second)).ok(), expected);
         }
-    }
-}
-
-#[test]
-fn a_ticket_is_worth_no_more_than_the_certificate_in_it() {
-    let (authority, now) = (Authority::new(), SystemTime::now());
-    let server = load(&[&authority.site()], Some(&authority.root));
-    let tickets = &server.config().ticketer;
-    for (end, honoured) in [(now + DAY, true), (now - DAY, false)] {
-        let alice = authority.issue("alice", expiring(params(&["alice"]), end));
-        let ticket = tickets.encrypt(&[b"head", &leaf(&alice)[..], b"tail"].concat());
-        assert_eq!(tickets.decrypt(&ticket.unwrap()).is_some(), honoured);
     }
 }
 

@@ -1,5 +1,11 @@
 //! TLS toward backends.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rcgen::{CertificateParams, KeyPair, SigningKey};
+use rustls::ServerConfig;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use x509_parser::asn1_rs::{BitString, FromDer, Sequence, ToDer};
+
 use super::*;
 
 fn presenting(identity: &Identity) -> Backend {
@@ -85,4 +91,51 @@ async fn a_tcp_pool_adds_tls() {
         server.read_to_end().await,
         (b"goodbye".into(), Ending::Closed)
     );
+}
+
+/// Self-signed, with a common name and no extension.
+fn bare_certificate(version: u8) -> Identity {
+    let key = KeyPair::generate().unwrap();
+    let made = CertificateParams::default().self_signed(&key).unwrap();
+    let sequence = |content: &[u8]| Sequence::new(content.into()).to_der_vec().unwrap();
+    let (_, whole) = Sequence::from_der(made.der()).unwrap();
+    let (rest, signed) = Sequence::from_der(&whole.content).unwrap();
+    let (_, algorithm) = Sequence::from_der(rest).unwrap();
+    // Version 1 leaves out the version field, which comes first and has five bytes.
+    let signed = sequence(&signed.content[if version == 1 { 5 } else { 0 }..]);
+    let signature = key.sign(&signed).unwrap();
+    let signature = BitString::new(0, &signature).to_der_vec().unwrap();
+    let der = sequence(&[signed, sequence(&algorithm.content), signature].concat());
+    let text = BASE64_STANDARD.encode(der);
+    Identity {
+        cert: format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n"),
+        key: key.serialize_pem(),
+    }
+}
+
+#[tokio::test]
+async fn a_backends_own_certificate_is_trusted_with_only_a_common_name_or_of_version_1() {
+    let refused = "502 backend_tls sent=?0";
+    for (own, other) in [1, 3].map(|it| (bare_certificate(it), bare_certificate(it))) {
+        for version in rustls::ALL_VERSIONS {
+            for (cert, key, expected) in [
+                (&own, &own, "200"),
+                (&other, &other, refused),
+                (&own, &other, refused),
+            ] {
+                let key = provider().key_provider.load_private_key(key.private_key());
+                let pair = CertifiedKey::new(cert.chain(), key.unwrap());
+                let config = ServerConfig::builder_with_provider(provider())
+                    .with_protocol_versions(&[version])
+                    .unwrap()
+                    .with_no_client_auth()
+                    .with_cert_resolver(Arc::new(SingleCertAndKey::from(pair)));
+                let listener = Listener::bind().with_tls(config);
+                let backend = Backend::on(listener, Http1, |_| async { ok("a") });
+                let config = Config::http([backend.address()]).pool("tls.ca = 'own.pem'");
+                let proxy = Folder::new().file("own.pem", &own.cert).start(config).await;
+                assert_eq!(proxy.get("/").await.outcome(), expected, "{version:?}");
+            }
+        }
+    }
 }

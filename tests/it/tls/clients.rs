@@ -83,3 +83,28 @@ async fn a_ticket_opens_no_door_that_its_certificate_would_not() {
         assert_eq!(visit(proxy.web(), &alice).await, None);
     }
 }
+
+#[tokio::test]
+async fn a_ticket_ends_with_its_certificate_however_often_it_is_renewed() {
+    let backend = subject_echo();
+    let folder = Folder::new().file("clients.pem", AUTHORITY.pem());
+    let proxy = folder.start(https(&backend).frontend(GUARDED)).await;
+    let expires = async |version| {
+        // A loaded machine may take longer than a short life to resume once.
+        for life in [2, 20].map(Duration::from_secs) {
+            let brief = expiring(SystemTime::now() + life);
+            let (config, mut resumed) = (client(version, Some(&brief)), false);
+            eventually("the client is refused", async || {
+                let seen = visit(proxy.web(), &config).await;
+                resumed |= seen.as_ref().is_some_and(|(_, resumed)| *resumed);
+                seen.is_none()
+            })
+            .await;
+            if resumed {
+                return;
+            }
+        }
+        panic!("no session was resumed");
+    };
+    futures_util::future::join_all(rustls::ALL_VERSIONS.iter().copied().map(expires)).await;
+}

@@ -1,14 +1,8 @@
 //! Certificate files: renewal, and what `check` says of them.
 
-use std::time::SystemTime;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use super::*;
-
-fn expiring(at: SystemTime) -> Identity {
-    let mut params = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
-    params.not_after = at.into();
-    AUTHORITY.sign(&params)
-}
 
 async fn check(folder: Folder) -> Output {
     folder.write_config(Config::http(["127.0.0.1:9000"]).frontend(CERTIFICATE));
@@ -81,4 +75,37 @@ async fn files_saved_on_windows_serve() {
         .start(https(&backend).pool("tls.ca = 'ca.pem'"))
         .await;
     assert_eq!(proxy.client(Http1Tls).await.get("/").await.text(), "a");
+}
+
+#[tokio::test]
+async fn a_chain_in_any_order_is_served_in_order() {
+    let params = |name: &str| {
+        let mut params = CertificateParams::new([name.into()]).unwrap();
+        params.distinguished_name.push(DnType::CommonName, name);
+        if name != "localhost" {
+            params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        }
+        params
+    };
+    let key = || KeyPair::generate().unwrap();
+    let root = CertifiedIssuer::self_signed(params("root"), key()).unwrap();
+    let middle = CertifiedIssuer::signed_by(params("middle"), key(), &root).unwrap();
+    let leaf = CertifiedIssuer::signed_by(params("localhost"), key(), &middle).unwrap();
+    let chain = [&leaf, &middle, &root];
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(root.der().clone()).unwrap();
+    let trusting = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    for order in [[2, 1, 0], [1, 0, 2], [0, 2, 1], [1, 2, 0]] {
+        let folder = Folder::new()
+            .file("cert.pem", order.map(|index| chain[index].pem()).concat())
+            .file("key.pem", leaf.key().serialize_pem());
+        let config = Config::http(["127.0.0.1:1"]).frontend(CERTIFICATE);
+        let proxy = folder.start(config).await;
+        let shaken = shake(proxy.web(), "localhost", &trusting).await.unwrap();
+        assert_eq!(shaken.chain, chain.map(|it| it.der().clone()), "{order:?}");
+    }
 }
