@@ -3,21 +3,21 @@
 //! A timeout is an `Option<Duration>`, and `None` is `"off"`. Settings compare equal when they
 //! mean the same, wherever in the file they stand.
 
+mod declare;
 mod diagnostic;
-mod keys;
 pub mod reader;
 mod schema;
-mod sections;
 mod settings;
 #[cfg(test)]
 mod tests;
 
 use std::path::{Path, PathBuf};
 
+use declare::Section;
+pub use declare::differences;
 pub use diagnostic::{Diagnostic, Diagnostics, Place, Severity};
 use reader::Document;
 pub use schema::schema;
-pub use sections::read_pool;
 pub use settings::*;
 
 #[derive(Debug)]
@@ -39,8 +39,12 @@ pub fn parse(text: &str, path: &Path) -> Result<Loaded, Diagnostics> {
 }
 
 fn read(document: Document) -> Result<Loaded, Diagnostics> {
-    let document = document.with_homes(keys::home);
-    let (config, warnings) = document.read(sections::read_config)?;
+    let document = document.with_homes(declare::home);
+    let (config, warnings) = document.read(|root| {
+        let mut config = Config::default();
+        config.fill(&root, &mut Scope::default());
+        config
+    })?;
     Ok(Loaded { config, warnings })
 }
 

@@ -3,32 +3,14 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 
-use crate::config::{Action, Backend, Config, Diagnostics, Frontend, Pool, PoolId, Route};
+use crate::config::{Backend, Config, Diagnostics, Frontend, Pool, PoolId, Route, differences};
 
 /// Of a pool's backends or a frontend's routes, only so many are named.
 const MOST_NAMED: usize = 20;
 
-/// Notes the fields that differ. It names every field, so a new one does not compile until it is
-/// listed: those `shown` with their values, the `named` alone, and those that are `left` out.
-macro_rules! differences {
-    ($type:ident, $old:expr, $new:expr;
-     shown: $($shown:ident)*; named: $($named:ident)*; left: $($left:ident)*) => {{
-        let $type { $($shown,)* $($named,)* $($left: _,)* } = $old;
-        let mut notes = Vec::<String>::new();
-        $(if *$shown != $new.$shown {
-            notes.push(format!("{} {} -> {}", stringify!($shown), $shown, $new.$shown));
-        })*
-        $(if *$named != $new.$named {
-            notes.push(stringify!($named).into());
-        })*
-        notes
-    }};
-}
-
 /// One line for each thing that is added (`+`), removed (`-`) or changed (`~`).
 pub fn between(old: &Config, new: &Config) -> Vec<String> {
-    let top = differences!(Config, old, new;
-        shown: watch; named: workers max_memory admin dns log shutdown; left: frontends pools);
+    let top = differences(old, new, &["frontends", "pools"]);
     let mut lines = Vec::from_iter(changed("settings", top));
 
     let ids: HashMap<_, _> = new.pools.iter().map(|pool| &pool.name).zip(0..).collect();
@@ -71,15 +53,7 @@ pub fn counted(count: usize, noun: &str) -> String {
 }
 
 fn frontend(old: &Frontend, new: &Frontend) -> Vec<String> {
-    let mut notes = differences!(Frontend, old, new;
-        shown: protocol proxy_protocol max_header_size;
-        named: pool max_connections trusted_proxies timeouts tcp_keepalive max_body
-            request_headers response_headers udp tls;
-        left: name listen routes);
-    if old.listen != new.listen {
-        let (before, after) = (list(&old.listen), list(&new.listen));
-        notes.push(format!("listen {before} -> {after}"));
-    }
+    let mut notes = differences(old, new, &["routes"]);
     let routes = pair(&old.routes, &new.routes, |it| &it.name);
     let kept = routes.iter().filter_map(|pairing| match pairing {
         Kept(before, _) => Some(std::ptr::from_ref(*before)),
@@ -92,35 +66,21 @@ fn frontend(old: &Frontend, new: &Frontend) -> Vec<String> {
     let routes = routes.into_iter().filter_map(|pairing| match pairing {
         Added(it) => Some(format!("+ {}", route(it))),
         Removed(it) => Some(format!("- {}", route(it))),
-        Kept(old, new) => {
-            let notes = differences!(Route, old, new;
-                shown: strip_prefix priority;
-                named: conditions action request_headers response_headers timeouts max_body
-                    rate_limit after_write;
-                left: name);
-            changed(&route(new), notes)
-        }
+        Kept(old, new) if old == new => None,
+        Kept(old, new) => changed(&route(new), differences(old, new, &[])),
     });
     abridged(&format!("frontend {}", new.name), notes, routes, "route")
 }
 
 fn pool(old: &Pool, new: &Pool) -> Vec<String> {
-    let notes = differences!(Pool, old, new;
-        shown: protocol algorithm choices;
-        named: hash_key hash_key_regex hash_load_factor pin slow_start timeouts tcp_keepalive tls
-            proxy_protocol health passive sticky admission retry;
-        left: name backends);
+    let notes = differences(old, new, &["backends"]);
     let backend = |it: &Backend| format!("backend {}/{}", new.name, it.name);
     let backends = pair(&old.backends, &new.backends, |it| &it.name).into_iter();
     let backends = backends.filter_map(|pairing| match pairing {
         Added(it) => Some(format!("+ {}", backend(it))),
         Removed(it) => Some(format!("- {}", backend(it))),
         Kept(old, new) if old == new => None,
-        Kept(old, new) => {
-            let notes = differences!(Backend, old, new;
-                shown: address weight backup drain; named: ; left: name);
-            changed(&backend(new), notes)
-        }
+        Kept(old, new) => changed(&backend(new), differences(old, new, &[])),
     });
     abridged(&format!("pool {}", new.name), notes, backends, "backend")
 }
@@ -131,12 +91,7 @@ fn renumbered(frontend: &Frontend, same_pool: impl Fn(PoolId) -> PoolId) -> Fron
     let renumber = |id: &mut PoolId| *id = same_pool(*id);
     frontend.pool.iter_mut().for_each(renumber);
     for route in &mut frontend.routes {
-        match &mut route.action {
-            Action::Pool(id) => renumber(id),
-            Action::Split(shares) => shares.iter_mut().for_each(|it| renumber(&mut it.pool)),
-            Action::Redirect { .. } | Action::Respond { .. } => {}
-        }
-        (route.after_write.iter_mut()).for_each(|it| renumber(&mut it.pool));
+        route.for_each_pool(renumber);
     }
     frontend
 }

@@ -14,8 +14,10 @@ pub struct Table<'a> {
     entries: &'a DeTable<'a>,
     /// `None` for the file as a whole.
     span: Option<Range<usize>>,
-    asked: RefCell<SmallVec<[&'static str; 24]>>,
-    refused: RefCell<SmallVec<[&'static str; 8]>>,
+    asked: RefCell<SmallVec<[&'static str; 40]>>,
+    refused: RefCell<SmallVec<[&'a str; 8]>>,
+    /// Keys that have had their error, or need none.
+    failed: RefCell<Vec<&'a str>>,
     /// Required keys that are absent, each with an example of its value.
     missing: RefCell<Vec<(&'static str, &'static str)>>,
 }
@@ -32,6 +34,7 @@ impl<'a> Table<'a> {
             span,
             asked: RefCell::default(),
             refused: RefCell::default(),
+            failed: RefCell::default(),
             missing: RefCell::default(),
         }
     }
@@ -49,10 +52,37 @@ impl<'a> Table<'a> {
         self.values().find(|value| value.key() == key)
     }
 
+    /// Takes `keys` as asked for, unless they were refused.
+    pub fn allow(&self, keys: &[&'static str]) {
+        let refused = self.refused.borrow();
+        let allowed = keys.iter().filter(|key| !refused.contains(key));
+        self.asked.borrow_mut().extend(allowed.copied());
+    }
+
+    /// Whether the key is there, even if it is wrong or was refused.
+    pub fn has(&self, key: &str) -> bool {
+        self.values().any(|value| value.key() == key)
+    }
+
+    /// The key's value, unless it is absent, was refused or failed to be read.
+    pub fn valid(&self, key: &str) -> Option<Value<'a>> {
+        let value = self.values().find(|value| value.key() == key)?;
+        (!self.failed(key) && !self.refused.borrow().contains(&key)).then_some(value)
+    }
+
+    pub fn failed(&self, key: &str) -> bool {
+        self.failed.borrow().contains(&key)
+    }
+
+    /// The key is then neither valid nor missing.
+    pub fn skip(&self, key: &'a str) {
+        self.failed.borrow_mut().push(key);
+    }
+
     /// As [`Table::get`], but absence is an error, whose help shows `key = example`.
     pub fn require(&self, key: &'static str, example: &'static str) -> Option<Value<'a>> {
         let value = self.get(key);
-        if value.is_none() {
+        if value.is_none() && !self.failed(key) {
             self.missing.borrow_mut().push((key, example));
         }
         value
@@ -64,19 +94,20 @@ impl<'a> Table<'a> {
         key: &'static str,
         convert: impl FnOnce(Value<'a>) -> Option<T>,
     ) -> Option<T> {
-        self.get(key).and_then(convert)
+        self.convert(self.get(key)?, convert)
     }
 
-    /// Overwrites `setting`, which holds its default, if the key is there.
-    pub fn set<T>(
+    /// One of the table's values as `convert` reads it. A failure is remembered.
+    pub fn convert<T>(
         &self,
-        key: &'static str,
-        setting: &mut T,
+        value: Value<'a>,
         convert: impl FnOnce(Value<'a>) -> Option<T>,
-    ) {
-        if let Some(value) = self.read(key, convert) {
-            *setting = value;
+    ) -> Option<T> {
+        let converted = convert(value);
+        if converted.is_none() {
+            self.skip(value.key());
         }
+        converted
     }
 
     /// Makes each of `keys` an error: it "means nothing" and then `where_`.
@@ -91,7 +122,7 @@ impl<'a> Table<'a> {
         self.asked.borrow_mut().retain(|key| !keys.contains(key));
     }
 
-    /// The one of `keys` that is there. More than one is an error.
+    /// The one of `keys` that is there. Any other is an error, and is not read.
     pub fn one_of(&self, keys: &[&'static str]) -> Option<Value<'a>> {
         let mut present = keys.iter().filter_map(|key| self.get(key));
         let first = present.next()?;
@@ -99,6 +130,7 @@ impl<'a> Table<'a> {
             let message = format!("`{}` and `{}` exclude each other", first.key(), other.key());
             let error = other.key_place().error(message);
             self.report(error.related(&first.key_place(), "keep one of the two"));
+            self.refused.borrow_mut().push(other.key());
         }
         Some(first)
     }

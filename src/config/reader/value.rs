@@ -246,6 +246,11 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// The value of a key in this one, if this is a table. Reports nothing.
+    pub fn get(self, key: &str) -> Option<Value<'a>> {
+        Value::all_of(self.document, self.node.get_ref().as_table()?).find(|it| it.key() == key)
+    }
+
     /// The values of a table whose keys the user chooses, in file order.
     pub fn entries(self) -> Option<Vec<Value<'a>>> {
         match self.node.get_ref() {

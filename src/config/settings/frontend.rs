@@ -1,31 +1,87 @@
-//! A frontend: where clients connect, and how they are treated.
-
-use std::time::Duration;
+//! `[frontends.NAME]`: where clients connect, and how they are treated.
 
 use ipnet::IpNet;
 
-use super::{FilePath, HeaderRules, Listen, PoolId, Route, keywords, seconds};
+use super::*;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Frontend {
-    pub name: String,
-    pub protocol: Protocol,
-    pub listen: Vec<Listen>,
-    /// Where work goes that matches no route. A UDP frontend always has one.
-    pub pool: Option<PoolId>,
-    /// Flows, on UDP. `None` is a share of the descriptor limit.
-    pub max_connections: Option<usize>,
-    pub max_header_size: usize,
-    pub trusted_proxies: Vec<IpNet>,
-    pub proxy_protocol: bool,
-    pub timeouts: FrontendTimeouts,
-    pub tcp_keepalive: Option<Duration>,
-    pub max_body: Option<u64>,
-    pub request_headers: HeaderRules,
-    pub response_headers: HeaderRules,
-    pub udp: Udp,
-    pub tls: Option<FrontendTls>,
-    pub routes: Vec<Route>,
+section! {
+    pub struct Frontend {
+        /// The name of its table.
+        name: String => no_key(),
+        /// `http` (1.0, 1.1 and 2), `tcp` or `udp`.
+        protocol: Protocol = Protocol::default() => keyword(),
+        /// `IP:PORT`, or `:PORT` for every IPv4 and IPv6 address.
+        listen: Vec<Listen> => listen().filled_list().required(r#"":8080""#),
+        /// Where work goes that matches no route. Required if there are no routes.
+        pool: Option<PoolId> => common::pool().some(),
+        /// Open connections, or UDP flows. By default, from the descriptor limit.
+        max_connections: Option<usize> => integer(1..=100_000_000).some(),
+        /// The size of a whole head, request or response.
+        max_header_size: usize = 64 * 1024 => header_size().http_only(),
+        /// The size of a request's body.
+        max_body: Option<u64> = None => common::max_body(),
+        /// Networks whose `X-Forwarded-*` and PROXY headers are believed.
+        trusted_proxies: Vec<IpNet> => text(network).list(),
+        /// Connections start with a PROXY header, v1 or v2. Needs `trusted_proxies`.
+        proxy_protocol: bool = false => boolean(),
+        /// Silence before the kernel asks whether the client is still there.
+        tcp_keepalive: Option<Duration> = seconds(60) => common::tcp_keepalive(),
+        /// Limits on waiting for clients.
+        timeouts: FrontendTimeouts => table(),
+        /// Changes to every forwarded request.
+        request_headers: HeaderRules => table().http_only(),
+        /// Changes to every response.
+        response_headers: HeaderRules => table().http_only(),
+        /// UDP. When a flow ends.
+        udp: Udp => table(),
+        /// Terminate TLS.
+        tls: Option<FrontendTls> => table().some(),
+        /// HTTP and TCP. The first that matches, in file order, takes the work.
+        routes: Vec<Route> => Format::scoped(Kind::tables::<Route>(), route::read_all),
+    }
+}
+
+impl Rules for Frontend {
+    fn before(&mut self, table: &Table, scope: &mut Scope) {
+        const STREAMS_ONLY: [&str; 6] = [
+            "trusted_proxies",
+            "proxy_protocol",
+            "timeouts",
+            "tcp_keepalive",
+            "tls",
+            "routes",
+        ];
+        scope.protocol = table.read("protocol", Value::keyword).unwrap_or_default();
+        let here = format!("on a frontend whose protocol is \"{}\"", scope.protocol);
+        match scope.protocol {
+            // With the protocol misspelt, there is no telling which keys suit it.
+            _ if table.failed("protocol") => {}
+            Protocol::Http | Protocol::Tcp => table.refuse(&["udp"], &here),
+            Protocol::Udp => table.refuse(&STREAMS_ONLY, &here),
+        }
+        scope.without_http = (scope.protocol != Protocol::Http).then_some(here);
+    }
+
+    fn after(&mut self, table: &Table, _: &mut Scope) {
+        let filled = |key| table.get(key).filter(|all| all.items().len() > 0);
+        if filled("routes").is_none() && !table.has_misspelt(&["routes"]) {
+            table.require("pool", "\"NAME\"");
+        }
+        let lacks_header = !self.proxy_protocol && !table.failed("proxy_protocol");
+        match (table.get("proxy_protocol"), filled("trusted_proxies")) {
+            (Some(stated), None) if self.proxy_protocol => {
+                let error = stated.place().error("no peer may send a PROXY header");
+                let help = "say whose are believed, as in `trusted_proxies = [\"10.0.0.0/8\"]`";
+                table.report(error.help(help));
+            }
+            (_, Some(trusted)) if lacks_header && self.protocol == Protocol::Tcp => {
+                let message =
+                    "`trusted_proxies` means nothing on TCP without `proxy_protocol = true`";
+                table.report(trusted.key_place().error(message));
+            }
+            _ => {}
+        }
+    }
 }
 
 impl Frontend {
@@ -34,20 +90,7 @@ impl Frontend {
         Frontend {
             name: name.into(),
             protocol,
-            listen: Vec::new(),
-            pool: None,
-            max_connections: None,
-            max_header_size: 64 * 1024,
-            trusted_proxies: Vec::new(),
-            proxy_protocol: false,
-            timeouts: FrontendTimeouts::default(),
-            tcp_keepalive: seconds(60),
-            max_body: None,
-            request_headers: HeaderRules::default(),
-            response_headers: HeaderRules::default(),
-            udp: Udp::default(),
-            tls: None,
-            routes: Vec::new(),
+            ..Frontend::default()
         }
     }
 
@@ -64,6 +107,11 @@ impl Frontend {
     }
 }
 
+pub(super) fn read_frontend(value: Value, scope: &mut Scope) -> Option<Frontend> {
+    let name = value.key().into();
+    Frontend::read(value, scope).map(|frontend| Frontend { name, ..frontend })
+}
+
 keywords! {
     #[derive(Default)]
     pub enum Protocol {
@@ -74,55 +122,98 @@ keywords! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct FrontendTimeouts {
-    pub header: Option<Duration>,
-    pub idle: Option<Duration>,
-    pub stall: Option<Duration>,
-    pub stream_idle: Option<Duration>,
-    /// For requests whose route sets none.
-    pub total: Option<Duration>,
+fn listen() -> Format<Listen> {
+    let format = Format::scoped(Kind::Text, |value, scope| {
+        scope
+            .addresses
+            .claim(value, scope.protocol == Protocol::Udp)
+    });
+    format.shown(Listen::to_string)
 }
 
-impl Default for FrontendTimeouts {
-    fn default() -> FrontendTimeouts {
-        FrontendTimeouts {
-            header: seconds(10),
-            idle: seconds(75),
-            stall: seconds(60),
-            stream_idle: seconds(3600),
-            total: None,
-        }
+fn header_size() -> Format<usize> {
+    let format = Format::new(Kind::Size, |value| match value.size()? {
+        size @ 1024..=0x10_0000 => Some(size as usize),
+        _ => value.fail("`max_header_size` must be from \"1KiB\" to \"1MiB\""),
+    });
+    format.shown(|size| show_size(&(*size as u64)))
+}
+
+fn network(value: Value) -> Option<IpNet> {
+    let text = value.string()?;
+    let single = |_| text.parse().map(|ip: IpAddr| ip.to_canonical().into());
+    let network = text.parse::<IpNet>().or_else(single).ok();
+    network.map(|network| network.trunc()).or_else(|| {
+        let help = "write an address or a network, as in \"10.0.0.0/8\" or \"fd00::/8\"";
+        value.fail_with(format!("`{text}` is not a network"), help)
+    })
+}
+
+section! {
+    #[derive(Copy)]
+    pub struct FrontendTimeouts {
+        /// The arrival of a request's head, with the PROXY header and TLS handshake before it.
+        header: Option<Duration> = seconds(10) => timeout(),
+        /// The wait between requests.
+        idle: Option<Duration> = seconds(75) => timeout().http_only(),
+        /// A peer that takes none of the bytes waiting for it, or a request body that has stopped
+        /// (not gRPC).
+        stall: Option<Duration> = seconds(60) => timeout(),
+        /// Silence both ways on a TCP session, an upgraded connection, a begun response or a gRPC
+        /// call.
+        stream_idle: Option<Duration> = seconds(3600) => timeout(),
+        /// A whole exchange, queue and retries included.
+        total: Option<Duration> = None => timeout().http_only(),
     }
 }
 
-/// When a UDP flow ends.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Udp {
-    pub idle: Option<Duration>,
-    /// Replies expected for each datagram. `None` is any number.
-    pub replies: Option<u32>,
-}
-
-impl Default for Udp {
-    fn default() -> Udp {
-        Udp {
-            idle: seconds(30),
-            replies: None,
+impl Rules for FrontendTimeouts {
+    fn before(&mut self, table: &Table, scope: &mut Scope) {
+        if let Some(here) = &scope.without_http {
+            table.refuse(&["idle"], &format!("{here}; see `stream_idle`"));
         }
+        table.refuse(&["connect", "response"], "on a frontend; a pool has it");
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct FrontendTls {
-    /// Never empty.
-    pub certificates: Vec<Certificate>,
-    pub client_ca: Option<FilePath>,
+section! {
+    /// When a UDP flow ends.
+    #[derive(Copy)]
+    pub struct Udp {
+        /// After this much silence.
+        idle: Option<Duration> = seconds(30) => timeout(),
+        /// After this many replies to each datagram: 1 for DNS. By default, any number.
+        replies: Option<u32> => integer(0..=1_000_000).some(),
+    }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Certificate {
-    pub cert: FilePath,
-    /// The same as `cert` when the file names no key.
-    pub key: FilePath,
+impl Rules for Udp {}
+
+section! {
+    pub struct FrontendTls {
+        /// Picked by server name, and read again when they change.
+        certificates: Vec<Certificate>
+            => tables().required(r#"[{ cert = "site.pem", key = "site.key" }]"#),
+        /// Require client certificates signed by an authority in this PEM file.
+        client_ca: Option<FilePath> => file().some(),
+    }
+}
+
+impl Rules for FrontendTls {}
+
+section! {
+    pub struct Certificate {
+        /// A PEM file with the certificate and its chain.
+        cert: FilePath => file().required(r#""site.pem""#),
+        /// A PEM file with the key. By default, the certificate's file.
+        key: FilePath => file(),
+    }
+}
+
+impl Rules for Certificate {
+    fn after(&mut self, table: &Table, _: &mut Scope) {
+        if !table.has("key") {
+            self.key = self.cert.clone();
+        }
+    }
 }

@@ -1,39 +1,82 @@
-//! The settings as plain data. Each default is stated here, once.
+//! The file's sections: each one's keys, and beside them the rules between its keys.
 
+mod action;
 mod address;
+mod admission;
+mod backend;
+mod common;
+mod conditions;
 mod frontend;
+mod headers;
 mod health;
 mod pool;
+mod retry;
 mod route;
+mod scope;
+mod shadow;
+mod sticky;
 mod values;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use action::*;
 pub use address::*;
+pub use admission::*;
+pub use backend::*;
+pub use conditions::*;
 pub use frontend::*;
+pub use headers::*;
 pub use health::*;
 pub use pool::*;
+pub use retry::*;
 pub use route::*;
+pub use scope::Scope;
+pub use sticky::*;
 pub use values::*;
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Config {
-    /// `None` is as many as the CPUs that this process may use.
-    pub workers: Option<usize>,
-    /// In bytes. `None` is half of what the process may use.
-    pub max_memory: Option<u64>,
-    pub watch: bool,
-    pub admin: Admin,
-    pub dns: Dns,
-    pub log: Log,
-    pub shutdown: Shutdown,
-    /// In file order.
-    pub frontends: Vec<Arc<Frontend>>,
-    /// In file order, indexed by [`PoolId`].
-    pub pools: Vec<Arc<Pool>>,
+// Each file here takes these, and the names above, through `use super::*`.
+use crate::config::declare::{format::*, *};
+use crate::config::reader::{Table, Value};
+
+section! {
+    /// The whole file.
+    pub struct Config {
+        // Frontends come first: what a pool's keys mean depends on the protocols that use it.
+        /// Where clients connect, by name.
+        frontends: Vec<Arc<Frontend>> => common::by_name(read_frontend).required("{}"),
+        /// Groups of backends, by name.
+        pools: Vec<Arc<Pool>> => common::by_name(read_named_pool),
+        /// Threads that serve. By default, the CPUs that the process may use.
+        workers: Option<usize> => integer(1..=1024).some(),
+        /// Memory for connections, requests and their buffers. By default, half of the cgroup's
+        /// limit or of the machine's memory.
+        max_memory: Option<u64> => size().checked(enough_memory).some(),
+        /// Reload when the file changes and has settled.
+        watch: bool = false => boolean(),
+        /// Where the proxy is observed and controlled.
+        admin: Admin => table(),
+        /// How backends' names are resolved.
+        dns: Dns => table(),
+        /// Logs.
+        log: Log => table(),
+        /// What follows `SIGTERM`.
+        shutdown: Shutdown => table(),
+    }
+}
+
+impl Rules for Config {
+    fn before(&mut self, root: &Table, scope: &mut Scope) {
+        scope.pools = scope::Pools::new(root.get("pools"));
+        let is_empty = |all: Value| all.is_table() && all.entries().is_some_and(|it| it.is_empty());
+        if root.get("frontends").is_none_or(is_empty) && !root.has_misspelt(&["frontends"]) {
+            let help = "add a `[frontends.web]` table with `listen` and `pool`";
+            root.report(root.place().error("the file has no frontend").help(help));
+            root.skip("frontends");
+        }
+    }
 }
 
 impl Config {
@@ -42,40 +85,60 @@ impl Config {
     }
 }
 
-/// An index into [`Config::pools`]. It holds for that one `Config`: across reloads, go by name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PoolId(pub usize);
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Admin {
-    pub listen: Option<Listen>,
-    /// `None` is a private per-user location.
-    pub socket: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Dns {
-    /// Empty is the system's own.
-    pub servers: Vec<SocketAddr>,
-    /// How long a name that is gone keeps its addresses. `None` is for ever.
-    pub hold: Option<Duration>,
-}
-
-impl Default for Dns {
-    fn default() -> Dns {
-        Dns {
-            servers: Vec::new(),
-            hold: seconds(30),
-        }
+fn enough_memory(bytes: u64, value: Value) -> Option<u64> {
+    match bytes < 1 << 20 {
+        true => value.fail("`max_memory` must be at least \"1MiB\""),
+        false => Some(bytes),
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Log {
-    pub level: LogLevel,
-    pub format: LogFormat,
-    pub access: AccessLog,
+/// An index into [`Config::pools`]. It holds for that one `Config`: across reloads, go by name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PoolId(pub usize);
+
+section! {
+    pub struct Admin {
+        /// The address of the read-only HTTP listener. By default there is none.
+        listen: Option<Listen> => Format::scoped(Kind::Text, |value, scope| {
+            scope.addresses.claim(value, false)
+        }).some(),
+        /// The Unix socket for commands. By default, in a private per-user folder.
+        socket: Option<PathBuf> => file().map(|file| file.path).checked(common::socket_path).some(),
+    }
 }
+
+impl Rules for Admin {}
+
+section! {
+    pub struct Dns {
+        /// Name servers, as `IP` or `IP:PORT`. By default, the system's.
+        servers: Vec<SocketAddr> => text(name_server).list(),
+        /// How long a name that no longer exists keeps its addresses. `off` is for ever.
+        hold: Option<Duration> = seconds(30) => duration().or_off(),
+    }
+}
+
+impl Rules for Dns {}
+
+fn name_server(value: Value) -> Option<SocketAddr> {
+    let text = value.string()?;
+    let usual_port = |_| text.parse().map(|ip: IpAddr| SocketAddr::new(ip, 53));
+    let address = text.parse().or_else(usual_port).ok();
+    address.or_else(|| value.fail(format!("`{text}` is neither IP nor IP:PORT")))
+}
+
+section! {
+    pub struct Log {
+        /// `error`, `warn`, `info`, `debug` or `trace`.
+        level: LogLevel = LogLevel::default() => keyword(),
+        /// `text` or `json`.
+        format: LogFormat = LogFormat::default() => keyword(),
+        /// `stdout`, or a file, for a line per request. Failures are logged regardless.
+        access: AccessLog = AccessLog::default() => access_log(),
+    }
+}
+
+impl Rules for Log {}
 
 keywords! {
     #[derive(Default)]
@@ -106,20 +169,34 @@ pub enum AccessLog {
     File(FilePath),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Shutdown {
-    pub delay: Duration,
-    pub timeout: Option<Duration>,
+fn access_log() -> Format<AccessLog> {
+    let format = text(|value| {
+        if value.is_word("stdout") {
+            return Some(AccessLog::Stdout);
+        }
+        if value.as_bool() == Some(true) || ["on", "stderr"].iter().any(|w| value.is_word(w)) {
+            return value.fail("`access` takes \"off\", \"stdout\" or a file's path");
+        }
+        let file = value.or_off(Value::path)?;
+        Some(file.map_or(AccessLog::Off, AccessLog::File))
+    });
+    format.shown(|log| match log {
+        AccessLog::Off => "off".into(),
+        AccessLog::Stdout => "stdout".into(),
+        AccessLog::File(file) => file.path.display().to_string(),
+    })
 }
 
-impl Default for Shutdown {
-    fn default() -> Shutdown {
-        Shutdown {
-            delay: Duration::ZERO,
-            timeout: seconds(25),
-        }
+section! {
+    pub struct Shutdown {
+        /// Keep accepting this long after `/readyz` turns 503.
+        delay: Duration = Duration::ZERO => duration(),
+        /// Then wait this long for work to finish, and cut what is left.
+        timeout: Option<Duration> = seconds(25) => duration().or_off(),
     }
 }
+
+impl Rules for Shutdown {}
 
 const fn seconds(count: u64) -> Option<Duration> {
     Some(Duration::from_secs(count))

@@ -1,40 +1,100 @@
-//! A pool: its backends, and how work is spread over them.
+//! `[pools.NAME]`: a pool's backends, and how work is spread over them.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use http::StatusCode;
+use super::scope::Users;
+use super::*;
 
-use super::{FilePath, Health, Key, Passive, Pattern, Secret, Target, keywords, seconds};
-use crate::config::Place;
-use crate::failure::Reason;
+const WITHOUT_HTTP: &str = "in a pool that no HTTP frontend uses";
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Pool {
-    pub name: String,
-    /// Never empty in a loaded file. Names are unique.
-    pub backends: Vec<Backend>,
-    pub protocol: BackendProtocol,
-    pub algorithm: Algorithm,
-    pub choices: usize,
-    pub hash_key: Key,
-    /// Has at least one group.
-    pub hash_key_regex: Option<Pattern>,
-    /// Above 1.
-    pub hash_load_factor: Option<f64>,
-    /// From a key to the name of one of `backends`.
-    pub pin: BTreeMap<String, String>,
-    pub slow_start: Option<Duration>,
-    pub timeouts: PoolTimeouts,
-    pub tcp_keepalive: Option<Duration>,
-    pub tls: Option<BackendTls>,
-    pub proxy_protocol: Option<ProxyProtocol>,
-    pub health: Option<Health>,
-    pub passive: Passive,
-    pub sticky: Option<Sticky>,
-    /// `None` never limits.
-    pub admission: Option<Admission>,
-    pub retry: Retry,
+section! {
+    pub struct Pool {
+        /// The name of its table.
+        name: String => no_key(),
+        /// Addresses, or tables with the keys below.
+        backends: Vec<Backend> => backend::list().required(r#"["10.0.0.1:9000"]"#),
+        /// HTTP. `http1` or `http2`.
+        protocol: BackendProtocol = BackendProtocol::default() => keyword(),
+        /// Or `round_robin`, `random`, `least_connections`, `least_latency`, `ip_hash`,
+        /// `consistent_hash`.
+        algorithm: Algorithm = Algorithm::default() => keyword(),
+        /// How many backends `power_of_two` and `least_latency` compare.
+        choices: usize = 2 => integer(1..=1000),
+        /// The key that `consistent_hash` hashes.
+        hash_key: Key = Key::ClientIp => common::key(),
+        /// Hash only the first group, or the whole key if it does not match.
+        hash_key_regex: Option<Pattern> => text(key_pattern).some(),
+        /// A key leaves an owner with this many times its share of the load. By default it never
+        /// does.
+        hash_load_factor: Option<f64> => load_factor().or_off(),
+        /// From keys to backends' names. Overrides the ring.
+        pin: BTreeMap<String, String> => Format::new(Kind::Text.map(), pins),
+        /// The time over which a new or recovered backend rises to its weight.
+        slow_start: Option<Duration> = None
+            => duration().or_off().checked(|time, _| Some(time.filter(|time| !time.is_zero()))),
+        /// Limits on waiting for backends.
+        timeouts: PoolTimeouts => table(),
+        /// Silence before the kernel asks whether the backend is still there.
+        tcp_keepalive: Option<Duration> = seconds(60) => common::tcp_keepalive(),
+        /// Speak TLS to the backends, always verified.
+        tls: Option<BackendTls> => backend::tls(),
+        /// Start each connection with a PROXY header: `v1` or `v2`.
+        proxy_protocol: Option<ProxyProtocol> = None => proxy_protocol().or_off(),
+        /// Active probes. By default there are none.
+        health: Option<Health> => table().some(),
+        /// Ejection of backends that fail real work.
+        passive: Passive => table(),
+        /// Keep each client on one backend. Off by default.
+        sticky: Option<Sticky> => table().some(),
+        /// A limit on each backend's work, and a queue. By default an HTTP pool has them only
+        /// during a collapse. `off` never limits.
+        admission: Option<Admission> = Some(Admission::default()) => table().or_off(),
+        /// What is sent again.
+        retry: Retry => table(),
+    }
+}
+
+impl Rules for Pool {
+    fn before(&mut self, table: &Table, scope: &mut Scope) {
+        let Users { http, tcp, udp } = scope.users;
+        scope.without_http = (!http && (tcp || udp)).then(|| WITHOUT_HTTP.into());
+        if udp {
+            table.refuse(&["tls", "proxy_protocol"], "in a pool that UDP uses");
+        }
+        if udp && !http && !tcp {
+            table.refuse(
+                &["timeouts", "tcp_keepalive"],
+                "in a pool that only UDP uses",
+            );
+        }
+    }
+
+    fn after(&mut self, table: &Table, scope: &mut Scope) {
+        let stated = |outer, key| table.get(outer).and_then(|inner| inner.get(key));
+        if stated("timeouts", "idle").is_none() {
+            self.timeouts.idle = PoolTimeouts::new(self.protocol).idle;
+        }
+        if let Some(health) = &mut self.health
+            && stated("health", "tls").is_none()
+        {
+            health.tls = self.tls.clone();
+        }
+        // Sessions and flows give no sign of a collapse, and a limit would count them.
+        if scope.users.tcp || scope.users.udp {
+            (self.admission).take_if(|it| it.max_active == MaxActive::OnCollapse);
+        }
+        self.passive.outliers &= scope.is_http();
+
+        let probes_with_http = |health: &Health| health.probe.is_http() && health.port.is_none();
+        if !scope.is_http() && !self.health.as_ref().is_some_and(probes_with_http) {
+            table.refuse(&["protocol"], WITHOUT_HTTP);
+        }
+        if !self.backends.is_empty() {
+            self.check_pins(table);
+            self.check_unix_sockets(table);
+            self.check_cookie(table);
+        }
+    }
 }
 
 impl Pool {
@@ -43,58 +103,141 @@ impl Pool {
         Pool {
             name: name.into(),
             backends: backends.into_iter().collect(),
-            protocol: BackendProtocol::default(),
-            algorithm: Algorithm::default(),
-            choices: 2,
-            hash_key: Key::ClientIp,
-            hash_key_regex: None,
-            hash_load_factor: None,
-            pin: BTreeMap::new(),
-            slow_start: None,
-            timeouts: PoolTimeouts::new(BackendProtocol::default()),
-            tcp_keepalive: seconds(60),
-            tls: None,
-            proxy_protocol: None,
-            health: None,
-            passive: Passive::default(),
-            sticky: None,
-            admission: Some(Admission::new(MaxActive::OnCollapse)),
-            retry: Retry::default(),
+            ..Pool::default()
+        }
+    }
+
+    fn check_pins(&self, table: &Table) {
+        let Some(entries) = table.valid("pin").and_then(Value::entries) else {
+            return;
+        };
+        let names = || self.backends.iter().map(|one| one.name.as_str());
+        let known: foldhash::HashSet<_> = names().collect();
+        for entry in entries {
+            let name = self.pin.get(entry.key());
+            if let Some(name) = name.filter(|name| !known.contains(name.as_str())) {
+                let message = format!("the pool has no backend named `{name}`");
+                entry.fail_with::<()>(message, entry.suggest_name(name, names()));
+            }
+        }
+    }
+
+    fn check_unix_sockets(&self, table: &Table) {
+        if !self.backends.iter().any(Backend::is_unix) {
+            return;
+        }
+        let of_probes = |key| table.get("health").and_then(|health| health.get(key));
+        if let Some(port) = of_probes("port") {
+            port.fail::<()>("`port` means nothing to a backend on a Unix socket");
+        }
+        let probe_tls = self.health.as_ref().and_then(|health| health.tls.as_ref());
+        for (tls, value) in [
+            (self.tls.as_ref(), table.get("tls")),
+            (probe_tls, of_probes("tls")),
+        ] {
+            if let Some((tls, value)) = tls.zip(value)
+                && tls.verify
+                && value.get("server_name").is_none()
+            {
+                let message = "a Unix socket has no name to verify its certificate against";
+                value.fail_with::<()>(message, "add `server_name`");
+            }
+        }
+    }
+
+    fn check_cookie(&self, table: &Table) {
+        let stated = |key| table.get("sticky").and_then(|sticky| sticky.get(key));
+        let named_by_address = |one: &&Backend| one.name.parse::<Target>().is_ok();
+        if let Some(sticky) = &self.sticky
+            && matches!(sticky.by, StickyBy::Cookie { .. })
+            && let (Some(cookie), None) = (stated("cookie"), stated("secret"))
+            && let Some(Backend { name, .. }) = self.backends.iter().find(named_by_address)
+        {
+            let message =
+                "the cookie needs a `secret`, or it could be traced to a backend's address";
+            let help = format!(
+                "add `secret = \"${{STICKY_SECRET}}\"`, or give every backend a `name`; `{name}` has none"
+            );
+            cookie.fail_with::<()>(message, help);
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Backend {
-    pub name: String,
-    pub address: Target,
-    /// From 1 to [`Backend::MAX_WEIGHT`].
-    pub weight: u32,
-    pub backup: bool,
-    pub drain: bool,
+/// A pool of a file whose frontends have been read.
+pub(super) fn read_named_pool(value: Value, scope: &mut Scope) -> Option<Pool> {
+    scope.users = scope.pools.users_of(value);
+    let (table, mut pool) = (value.table()?, Pool::new(value.key(), []));
+    refuse_other_algorithms(&table);
+    pool.fill(&table, scope).then_some(pool)
 }
 
-impl Backend {
-    pub const MAX_WEIGHT: u32 = 65_535;
+/// A pool that stands alone, to be tried under several algorithms: the keys of each are allowed.
+///
+/// Unless `implied` is empty, they are its backends if it lists none.
+pub fn read_pool(name: &str, value: Value, implied: &[Backend]) -> Option<Pool> {
+    let (table, mut pool) = (value.table()?, Pool::new(name, []));
+    if !implied.is_empty() && !table.has("backends") {
+        pool.backends = implied.to_vec();
+        table.skip("backends");
+    }
+    pool.fill(&table, &mut Scope::default());
+    Some(pool)
+}
 
-    pub fn new(name: impl Into<String>, address: Target) -> Backend {
-        Backend {
-            name: name.into(),
-            address,
-            weight: 1,
-            backup: false,
-            drain: false,
+fn refuse_other_algorithms(table: &Table) {
+    use Algorithm::*;
+    let algorithm: Algorithm = table.read("algorithm", Value::keyword).unwrap_or_default();
+    let owners: [(&[&str], &[Algorithm]); 3] = [
+        (&["choices"], &[PowerOfTwo, LeastLatency]),
+        (&["hash_key", "hash_key_regex"], &[ConsistentHash]),
+        (&["hash_load_factor", "pin"], &[ConsistentHash, IpHash]),
+    ];
+    for (keys, owners) in owners {
+        if !owners.contains(&algorithm) && !table.failed("algorithm") {
+            let owners = Vec::from_iter(owners.iter().map(|one| one.name())).join("\" or \"");
+            table.refuse(
+                keys,
+                &format!("to \"{algorithm}\"; it is for `algorithm` \"{owners}\""),
+            );
         }
     }
 }
 
-/// A backend that is named by its address.
-impl std::str::FromStr for Backend {
-    type Err = String;
-
-    fn from_str(address: &str) -> Result<Backend, String> {
-        Ok(Backend::new(address, address.parse()?))
+fn key_pattern(value: Value) -> Option<Pattern> {
+    let (source, hir) = common::expression(value)?;
+    if hir.properties().explicit_captures_len() == 0 {
+        let help = "put parentheses around the part to hash, as in '/rooms/([^/]+)'";
+        return value.fail_with("`hash_key_regex` has no group", help);
     }
+    Pattern::new(&source).map_or_else(|error| value.fail(error.to_string()), Some)
+}
+
+fn load_factor() -> Format<f64> {
+    let format = Format::new(Kind::Number, |value| {
+        match value.float(f64::MIN..=f64::MAX)? {
+            factor if factor > 1.0 && factor <= 100.0 => Some(factor),
+            _ => value.fail_with(
+                "`hash_load_factor` must be above 1, and at most 100",
+                "1.25 lets a backend carry a quarter more than its share",
+            ),
+        }
+    });
+    format.shown(f64::to_string)
+}
+
+fn pins(all: Value) -> Option<BTreeMap<String, String>> {
+    let pin = |entry: Value| Some((entry.key().to_owned(), entry.string()?));
+    Some(all.entries()?.into_iter().filter_map(pin).collect())
+}
+
+fn proxy_protocol() -> Format<ProxyProtocol> {
+    let format = Format::new(Kind::words::<ProxyProtocol>(), |value| {
+        match value.as_bool() {
+            Some(true) => value.fail("say which version to send: \"v1\" or \"v2\""),
+            _ => value.keyword(),
+        }
+    });
+    format.shown(ProxyProtocol::to_string)
 }
 
 keywords! {
@@ -127,137 +270,34 @@ keywords! {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct PoolTimeouts {
-    pub connect: Option<Duration>,
-    pub response: Option<Duration>,
-    /// Zero never reuses a connection; `None` keeps it for as long as the backend does.
-    pub idle: Option<Duration>,
+section! {
+    #[derive(Copy)]
+    pub struct PoolTimeouts {
+        /// Making a connection.
+        connect: Option<Duration> = seconds(5) => timeout(),
+        /// From the request's last byte to the reply's head (not gRPC).
+        response: Option<Duration> = seconds(60) => timeout().http_only(),
+        /// How long an unused connection is kept. On `http2` the default is `60s`. `0s` never
+        /// reuses one.
+        idle: Option<Duration> = seconds(1) => duration().or_off().http_only(),
+    }
+}
+
+impl Rules for PoolTimeouts {
+    fn before(&mut self, table: &Table, _: &mut Scope) {
+        table.refuse(
+            &["stream_idle", "total"],
+            "on a pool; frontends and routes have it",
+        );
+    }
 }
 
 impl PoolTimeouts {
     pub fn new(protocol: BackendProtocol) -> PoolTimeouts {
-        PoolTimeouts {
-            connect: seconds(5),
-            response: seconds(60),
-            idle: match protocol {
-                BackendProtocol::Http1 => seconds(1),
-                BackendProtocol::Http2 => seconds(60),
-            },
+        let mut timeouts = PoolTimeouts::default();
+        if protocol == BackendProtocol::Http2 {
+            timeouts.idle = seconds(60);
         }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct BackendTls {
-    /// `None` is the system's roots.
-    pub ca: Option<FilePath>,
-    /// `None` is each backend's host as written.
-    pub server_name: Option<String>,
-    /// False only for probes.
-    pub verify: bool,
-    pub place: Place,
-}
-
-impl Default for BackendTls {
-    fn default() -> BackendTls {
-        BackendTls {
-            ca: None,
-            server_name: None,
-            verify: true,
-            place: Place::default(),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Sticky {
-    pub by: StickyBy,
-    /// Since last use.
-    pub ttl: Option<Duration>,
-    /// Of the table.
-    pub max_entries: usize,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum StickyBy {
-    Table(Key),
-    /// There is a secret unless every backend has a name of its own.
-    Cookie {
-        name: String,
-        secret: Option<Secret>,
-    },
-}
-
-impl Default for Sticky {
-    fn default() -> Sticky {
-        Sticky {
-            by: StickyBy::Table(Key::ClientIp),
-            ttl: seconds(30 * 60),
-            max_entries: 1_000_000,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Admission {
-    pub max_active: MaxActive,
-    pub queue: usize,
-    pub queue_timeout: Option<Duration>,
-    /// What tells the queue's clients apart. With `None` they are all one.
-    pub fair_key: Option<Key>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum MaxActive {
-    /// At least 1.
-    Fixed(u32),
-    Adaptive,
-    /// No limit, but an adaptive one for as long as the pool would otherwise collapse.
-    OnCollapse,
-}
-
-impl Admission {
-    pub fn new(max_active: MaxActive) -> Admission {
-        Admission {
-            max_active,
-            queue: 100,
-            queue_timeout: seconds(1),
-            fair_key: Some(Key::ClientIp),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Retry {
-    pub retries: u32,
-    /// A fraction of requests: 0.2 is `"20%"`.
-    pub budget: f64,
-    /// The reasons among the file's `on`.
-    pub on_reasons: Vec<Reason>,
-    /// The statuses among the file's `on`.
-    pub on_statuses: Vec<StatusCode>,
-    pub idempotency_key: bool,
-    pub hedge: Option<Hedge>,
-}
-
-/// When an idempotent request that has no reply yet is also sent to another backend.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Hedge {
-    /// After the pool's recent 95th percentile.
-    AfterP95,
-    After(Duration),
-}
-
-impl Default for Retry {
-    fn default() -> Retry {
-        Retry {
-            retries: 2,
-            budget: 0.2,
-            on_reasons: Vec::new(),
-            on_statuses: Vec::new(),
-            idempotency_key: false,
-            hedge: None,
-        }
+        timeouts
     }
 }

@@ -1,27 +1,59 @@
-//! A route: which requests it takes, and what becomes of them.
+//! `[[frontends.NAME.routes]]`: which requests a route takes, and what becomes of them.
 
-use std::time::Duration;
+use std::convert::identity;
 
-use bytes::Bytes;
-use http::{Method, StatusCode};
+use foldhash::HashMap;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{Key, PoolId, keywords};
+use super::action::ActionKeys;
+use super::*;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Route {
-    /// Unique in its frontend. Defaults to the route's position, counted from 1.
-    pub name: String,
-    pub conditions: Conditions,
-    pub action: Action,
-    pub strip_prefix: bool,
-    pub request_headers: HeaderRules,
-    pub response_headers: HeaderRules,
-    pub priority: Priority,
-    pub timeouts: RouteTimeouts,
-    /// `Some(None)` lifts the frontend's limit.
-    pub max_body: Option<Option<u64>>,
-    pub rate_limit: Option<RateLimit>,
-    pub after_write: Option<AfterWrite>,
+const MOST_ROUTES: usize = 200_000;
+const LARGEST_BURST: u32 = 1_000_000_000;
+
+section! {
+    pub struct Route {
+        /// For logs and metrics. By default, the route's position, from 1.
+        name: String => text(common::name),
+        /// Which requests it takes.
+        conditions: Conditions => inline(identity),
+        /// What becomes of them.
+        action: Action => inline(ActionKeys::chosen),
+        /// Remove `path_prefix` from the path.
+        strip_prefix: bool = false => boolean().http_only(),
+        /// Applied after the frontend's.
+        request_headers: HeaderRules => table().http_only(),
+        /// Applied after the frontend's.
+        response_headers: HeaderRules => table().http_only(),
+        /// Under overload, `optional` work is shed first and `critical` last.
+        priority: Priority = Priority::default() => keyword(),
+        /// In place of the pool's and the frontend's.
+        timeouts: RouteTimeouts => table(),
+        // `Some(None)` lifts the frontend's limit.
+        /// In place of the frontend's.
+        max_body: Option<Option<u64>> => common::max_body().some(),
+        /// Refuse requests, or TCP connections, beyond a rate.
+        rate_limit: Option<RateLimit> => table().some(),
+        /// Let a client read its own writes.
+        after_write: Option<AfterWrite> => table().some().http_only(),
+    }
+}
+
+impl Rules for Route {
+    fn before(&mut self, _: &Table, scope: &mut Scope) {
+        if let Some(here) = &mut scope.without_http {
+            *here = "on a route of a TCP frontend".into();
+        }
+    }
+
+    fn after(&mut self, table: &Table, _: &mut Scope) {
+        if let Some(strip) = table.valid("strip_prefix").filter(|_| self.strip_prefix)
+            && !table.has("path_prefix")
+            && !table.has_misspelt(&["path_prefix"])
+        {
+            strip.fail::<()>("there is no `path_prefix` to strip");
+        }
+    }
 }
 
 impl Route {
@@ -32,16 +64,8 @@ impl Route {
     pub fn new(name: impl Into<String>, action: Action) -> Route {
         Route {
             name: name.into(),
-            conditions: Conditions::default(),
             action,
-            strip_prefix: false,
-            request_headers: HeaderRules::default(),
-            response_headers: HeaderRules::default(),
-            priority: Priority::default(),
-            timeouts: RouteTimeouts::default(),
-            max_body: None,
-            rate_limit: None,
-            after_write: None,
+            ..Route::default()
         }
     }
 
@@ -55,84 +79,46 @@ impl Route {
         let shares = shares.iter().map(|share| share.pool);
         shares.chain(single).chain(primary)
     }
-}
 
-/// Every list that is not empty must have a match; `headers` and `query` must all hold.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Conditions {
-    /// In lower case, with no final dot. `*.example.com` stands for one label.
-    pub hosts: Vec<String>,
-    /// All of one kind.
-    pub paths: Vec<PathMatch>,
-    pub methods: Vec<Method>,
-    /// Names are in lower case.
-    pub headers: Vec<(String, Expect)>,
-    pub query: Vec<(String, Expect)>,
-}
-
-/// Compared with the normalised path.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum PathMatch {
-    Exact(Vec<u8>),
-    /// Whole segments, with no final slash: `/` is the empty prefix.
-    Prefix(Vec<u8>),
-    /// Known to be valid.
-    Regex(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Expect {
-    Present,
-    Absent,
-    Value(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Action {
-    Pool(PoolId),
-    /// The weights add up to more than zero.
-    Split(Vec<Share>),
-    Redirect {
-        to: Template,
-        status: StatusCode,
-    },
-    Respond {
-        status: StatusCode,
-        body: Bytes,
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Share {
-    pub pool: PoolId,
-    pub weight: u32,
-}
-
-/// `remove` applies first, then `set`, which replaces every field of its name.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct HeaderRules {
-    pub set: Vec<(String, Template)>,
-    pub remove: Vec<String>,
-}
-
-/// Text with `{placeholders}`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Template(pub Vec<Piece>);
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Piece {
-    Text(String),
-    Variable(Variable),
-}
-
-keywords! {
-    pub enum Variable {
-        ClientIp = "client_ip",
-        Scheme = "scheme",
-        Host = "host",
-        Port = "port",
-        Uri = "uri",
+    /// Visits the same pools as [`Route::pools`].
+    pub fn for_each_pool(&mut self, mut visit: impl FnMut(&mut PoolId)) {
+        match &mut self.action {
+            Action::Pool(pool) => visit(pool),
+            Action::Split(shares) => shares.iter_mut().for_each(|it| visit(&mut it.pool)),
+            Action::Redirect { .. } | Action::Respond { .. } => {}
+        }
+        (self.after_write.iter_mut()).for_each(|it| visit(&mut it.pool));
     }
+}
+
+pub(super) fn read_all(all: Value, scope: &mut Scope) -> Option<Vec<Route>> {
+    if !common::at_most(all, MOST_ROUTES) {
+        return None;
+    }
+    let (mut routes, mut sections) = (Vec::new(), Vec::new());
+    let mut names = HashMap::default();
+    for (position, section) in (1usize..).zip(all.items()) {
+        let Some(table) = section.table() else {
+            continue;
+        };
+        let mut route = Route::new(position.to_string(), Action::default());
+        route.fill(&table, scope);
+        let at = table.get("name").unwrap_or(section);
+        if let Some(first) = names.insert(route.name.clone(), at) {
+            let error = at
+                .place()
+                .error(format!("two routes are named `{}`", route.name));
+            at.report(error.related(&first.place(), "the other one"));
+        }
+        // With a condition that is wrong or unknown, a route seems to take more than it will.
+        let is_wrong = Conditions::keys().iter().any(|key| table.failed(key));
+        if !is_wrong && route.action != Action::default() {
+            routes.push(route);
+            sections.push((!table.has_unknown()).then_some(section));
+        }
+    }
+    shadow::warn(&routes, &sections);
+    Some(routes)
 }
 
 keywords! {
@@ -146,27 +132,66 @@ keywords! {
     }
 }
 
-/// The outer `None` leaves the pool's or the frontend's timeout in force.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct RouteTimeouts {
-    pub response: Option<Option<Duration>>,
-    pub stream_idle: Option<Option<Duration>>,
-    pub total: Option<Option<Duration>>,
+section! {
+    /// The outer `None` leaves the pool's or the frontend's timeout in force.
+    #[derive(Copy)]
+    pub struct RouteTimeouts {
+        /// In place of the pool's.
+        response: Option<Option<Duration>> => timeout().some().http_only(),
+        /// In place of the frontend's.
+        stream_idle: Option<Option<Duration>> => timeout().some(),
+        /// In place of the frontend's.
+        total: Option<Option<Duration>> => timeout().some().http_only(),
+    }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct RateLimit {
-    /// The time in which one request is earned.
-    pub interval: Duration,
-    pub burst: u32,
-    pub key: Key,
+impl Rules for RouteTimeouts {}
+
+section! {
+    pub struct RateLimit {
+        // Kept as the time in which one request is earned.
+        /// Such as `100/s`, `600/m` or `5/10s`.
+        interval: Duration => text(interval).named("rate").required(r#""100/s""#),
+        /// How many may come at once. By default, the rate's count.
+        burst: u32 => integer(1..=LARGEST_BURST),
+        /// Each value of this key has its own allowance.
+        key: Key = Key::ClientIp => Format::scoped(Kind::Text, |value, scope| {
+            common::key_for(value, scope.is_http() || value.is_word("host"))
+        }).shown(Key::to_string),
+    }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct AfterWrite {
-    pub pool: PoolId,
-    /// The file's `for`.
-    pub window: Duration,
-    /// Named after the pool, so that routes with the same primary share it.
-    pub cookie: String,
+impl Rules for RateLimit {
+    fn after(&mut self, table: &Table, _: &mut Scope) {
+        if !table.has("burst")
+            && let Some((count, _)) = table.valid("rate").and_then(Value::rate)
+        {
+            self.burst = (count as u32).clamp(1, LARGEST_BURST);
+        }
+    }
+}
+
+fn interval(value: Value) -> Option<Duration> {
+    let (count, time) = value.rate()?;
+    Duration::try_from_secs_f64(time.as_secs_f64() / count).ok()
+}
+
+section! {
+    pub struct AfterWrite {
+        /// Where writes go.
+        pool: PoolId => common::pool().required(r#""primary""#),
+        /// How long that client's reads follow them.
+        window: Duration => period().named("for").required(r#""5s""#),
+        /// Named after the pool, so that routes with the same primary share it.
+        cookie: String => no_key(),
+    }
+}
+
+impl Rules for AfterWrite {
+    fn after(&mut self, table: &Table, _: &mut Scope) {
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+        if let Some(pool) = table.valid("pool").and_then(Value::string) {
+            self.cookie = format!("evenkeel_wrote_{}", utf8_percent_encode(&pool, ESCAPED));
+        }
+    }
 }

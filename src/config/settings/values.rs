@@ -71,7 +71,7 @@ impl fmt::Display for Key {
 }
 
 /// A file that the configuration names. Whoever opens it reports trouble at `place`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct FilePath {
     /// Already joined to the configuration file's folder.
     pub path: PathBuf,

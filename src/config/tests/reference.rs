@@ -1,4 +1,4 @@
-//! The table of keys against the reader, the schema, the manual and the examples.
+//! The declared keys against what is read, and the examples.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,7 +6,12 @@ use std::fs;
 use toml::Value;
 
 use super::{load, try_load};
-use crate::config::keys::{self, Kind, REQUIRED, SECTIONS};
+use crate::config::declare::{KeyInfo, Kind, all_keys};
+
+/// Every key, by its full dotted path.
+fn declared() -> impl Iterator<Item = (String, &'static KeyInfo)> {
+    (all_keys().into_iter()).map(|(prefix, key)| (prefix + key.name, key))
+}
 
 fn reference() -> Value {
     toml::from_str(include_str!("../../../config/reference.toml")).unwrap()
@@ -17,8 +22,8 @@ type Found = (String, Vec<String>);
 
 fn tables(value: &Value, path: &str, steps: Vec<String>, found: &mut Vec<Found>) {
     let step = |step: String| [steps.clone(), vec![step]].concat();
-    let kind = keys::all().find(|(other, _)| path == format!("{other}."));
-    match (value, kind.map(|(_, entry)| entry.1)) {
+    let kind = declared().find(|(other, _)| path == format!("{other}."));
+    match (value, kind.map(|(_, key)| &key.kind)) {
         (Value::Array(items), _) => (items.iter().enumerate())
             .for_each(|(index, item)| tables(item, path, step(index.to_string()), found)),
         (Value::Table(named), Some(Kind::Map(_))) => (named.iter())
@@ -68,7 +73,7 @@ fn keys_in_reference() -> Vec<(String, Vec<String>, String)> {
 }
 
 fn described() -> BTreeSet<String> {
-    keys::all().map(|(path, _)| path).collect()
+    declared().map(|(path, _)| path).collect()
 }
 
 #[test]
@@ -92,20 +97,20 @@ fn the_reader_asks_for_just_the_described_keys() {
 
 #[test]
 fn stated_defaults_and_requirements_are_the_real_ones() {
-    let mut unproven: BTreeSet<_> = (keys::all().filter(|(_, entry)| !entry.2.is_empty()))
-        .map(|(path, _)| path)
-        .collect();
+    let is_stated = |key: &KeyInfo| key.default.is_some() || key.required.is_some();
+    let stated = declared().filter(|(_, key)| is_stated(key));
+    let mut unproven: BTreeSet<_> = stated.map(|(path, _)| path).collect();
     for (path, steps, key) in keys_in_reference() {
-        let (_, (_, _, default, _)) = keys::all().find(|(other, _)| *other == path).unwrap();
-        if default.is_empty() {
+        let (_, info) = declared().find(|(other, _)| *other == path).unwrap();
+        if !is_stated(info) {
             continue;
         }
-        match (*default, try_load(&edited(&steps, &key, None))) {
-            (REQUIRED, without) => assert!(without.is_err(), "{path} is not required"),
+        match (&info.default, try_load(&edited(&steps, &key, None))) {
+            (None, without) => assert!(without.is_err(), "{path} is not required"),
             // Other keys of this table depend on it.
             (_, Err(_)) => continue,
-            (_, Ok(without)) => {
-                let stated = load(&edited(&steps, &key, Some(default.parse().unwrap())));
+            (default, Ok(without)) => {
+                let stated = load(&edited(&steps, &key, default.clone()));
                 assert_eq!(stated, without.config, "{path}");
             }
         }
@@ -113,8 +118,8 @@ fn stated_defaults_and_requirements_are_the_real_ones() {
     }
     assert_eq!(Vec::from_iter(unproven), ["pools.NAME.algorithm"]);
     let pool = crate::config::Pool::new("", []);
-    let (_, algorithm) = keys::all().find(|(_, e)| e.0 == "algorithm").unwrap();
-    assert_eq!(algorithm.2, format!("\"{}\"", pool.algorithm));
+    let (_, algorithm) = declared().find(|(_, key)| key.name == "algorithm").unwrap();
+    assert_eq!(algorithm.default, Some(pool.algorithm.name().into()));
 }
 
 #[test]
@@ -126,28 +131,6 @@ fn no_value_of_the_wrong_type_is_accepted() {
             "{path}"
         );
     }
-}
-
-#[test]
-fn the_manual_has_a_row_for_every_key() {
-    let manual = include_str!("../../../docs/configuration.md");
-    for (table, entries) in SECTIONS {
-        let rows = entries
-            .iter()
-            .map(|(name, _, default, description)| match *default {
-                "" | REQUIRED => format!("| `{name}` | {default} | {description} |\n"),
-                _ => format!("| `{name}` | `{default}` | {description} |\n"),
-            });
-        let rows = format!("|---|---|---|\n{}\n", rows.collect::<String>());
-        assert!(manual.contains(&rows), "`{table}` should have:\n{rows}");
-    }
-}
-
-#[test]
-fn the_shipped_schema_is_current() {
-    let shipped = include_str!("../../../config/evenkeel.schema.json");
-    let cure = "run `evenkeel schema > config/evenkeel.schema.json`";
-    assert!(shipped == crate::config::schema(), "{cure}");
 }
 
 #[test]

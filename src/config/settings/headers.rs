@@ -1,11 +1,11 @@
 //! Header rules, and the templates in them.
 
 use super::common::is_token;
-use crate::config::reader::{Value, suggest};
-use crate::config::{HeaderRules, Piece, Template, Variable};
+use super::*;
+use crate::config::reader::suggest;
 
 /// Fields that describe one connection, and never get past the codec that reads them.
-pub const HOP_BY_HOP: [&str; 4] = [
+pub(super) const HOP_BY_HOP: [&str; 4] = [
     "connection",
     "keep-alive",
     "proxy-connection",
@@ -15,28 +15,57 @@ pub const HOP_BY_HOP: [&str; 4] = [
 /// The codecs rely on these to say what they did when they were read.
 const FRAMING: [&str; 4] = ["content-length", "expect", "te", "upgrade"];
 
-pub fn rules(value: Value) -> Option<HeaderRules> {
-    let (table, mut rules) = (value.table()?, HeaderRules::default());
-    table.set("set", &mut rules.set, |all| {
-        let set = fields(all)?.into_iter().filter_map(|entry| {
-            let template = template(entry, &field_value(entry)?)?;
-            Some((entry.key().to_owned(), template))
-        });
-        Some(set.collect())
+section! {
+    /// `remove` applies first, then `set`.
+    pub struct HeaderRules {
+        /// Fields to set, in place of any of the same name. Values take placeholders.
+        set: Vec<(String, Template)> => Format::new(Kind::Text.map(), templates),
+        /// Fields to remove.
+        remove: Vec<String> => text(removable).list(),
+    }
+}
+
+impl Rules for HeaderRules {}
+
+/// Text with `{placeholders}`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Template(pub Vec<Piece>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Piece {
+    Text(String),
+    Variable(Variable),
+}
+
+keywords! {
+    pub enum Variable {
+        ClientIp = "client_ip",
+        Scheme = "scheme",
+        Host = "host",
+        Port = "port",
+        Uri = "uri",
+    }
+}
+
+fn templates(all: Value) -> Option<Vec<(String, Template)>> {
+    let set = fields(all)?.into_iter().filter_map(|entry| {
+        let template = template(entry, &field_value(entry)?)?;
+        Some((entry.key().to_owned(), template))
     });
-    table.set("remove", &mut rules.remove, |all| {
-        all.list(|item| match item.string()? {
-            name if name.eq_ignore_ascii_case("host") => {
-                item.fail("`Host` can be set, but not removed")
-            }
-            name => check_name(&name).map_or_else(|cause| item.fail(cause), |()| Some(name)),
-        })
-    });
-    Some(rules)
+    Some(set.collect())
+}
+
+fn removable(value: Value) -> Option<String> {
+    match value.string()? {
+        name if name.eq_ignore_ascii_case("host") => {
+            value.fail("`Host` can be set, but not removed")
+        }
+        name => check_name(&name).map_or_else(|cause| value.fail(cause), |()| Some(name)),
+    }
 }
 
 /// The entries of a table of fields to send, less those whose names will not do.
-pub fn fields(all: Value<'_>) -> Option<Vec<Value<'_>>> {
+pub(super) fn fields(all: Value<'_>) -> Option<Vec<Value<'_>>> {
     let (mut entries, mut seen) = (all.entries()?, foldhash::HashSet::default());
     entries.retain(|entry| {
         let name = entry.key();
@@ -63,7 +92,7 @@ fn check_name(name: &str) -> Result<(), String> {
     }
 }
 
-pub fn field_value(value: Value) -> Option<String> {
+pub(super) fn field_value(value: Value) -> Option<String> {
     let text = value.verbatim()?;
     match text.trim() {
         text if text.contains(|c: char| c.is_ascii_control() && c != '\t') => {
@@ -73,7 +102,7 @@ pub fn field_value(value: Value) -> Option<String> {
     }
 }
 
-pub fn template(value: Value, mut rest: &str) -> Option<Template> {
+pub(super) fn template(value: Value, mut rest: &str) -> Option<Template> {
     const LITERAL: &str = "for a brace itself, write `{{`";
     let (mut pieces, mut text) = (Vec::new(), String::new());
     let end_text = |pieces: &mut Vec<Piece>, text: &mut String| {

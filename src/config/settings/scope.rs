@@ -1,9 +1,28 @@
-//! What sections say of each other: the pools that they name, and the addresses that they take.
+//! What the section that is being read knows of the rest of the file.
 
 use foldhash::HashMap;
 
 use crate::config::reader::Value;
 use crate::config::{Listen, Place, PoolId, Protocol};
+
+#[derive(Default)]
+pub struct Scope {
+    pub(super) pools: Pools,
+    pub(super) addresses: Addresses,
+    /// Of the frontend that is being read.
+    pub(super) protocol: Protocol,
+    /// Of the pool that is being read.
+    pub(super) users: Users,
+    pub(super) in_probe: bool,
+    /// If this frontend or pool has no HTTP: the words that follow "means nothing" for its keys.
+    pub(in crate::config) without_http: Option<String>,
+}
+
+impl Scope {
+    pub(super) fn is_http(&self) -> bool {
+        self.without_http.is_none()
+    }
+}
 
 /// The protocols of the frontends that use a pool.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -13,21 +32,24 @@ pub struct Users {
     pub udp: bool,
 }
 
-pub struct Pools<'a> {
-    sections: &'a [Value<'a>],
-    ids: HashMap<&'a str, PoolId>,
-    users: Vec<Users>,
+#[derive(Default)]
+pub struct Pools {
+    /// Indexed by [`PoolId`].
+    all: Vec<(String, Users)>,
+    ids: HashMap<String, PoolId>,
     /// Some reference named no pool, and may have meant one that now looks unused.
     dangling: bool,
 }
 
-impl<'a> Pools<'a> {
-    pub fn new(sections: &'a [Value<'a>]) -> Pools<'a> {
-        let names = sections.iter().map(|section| section.key());
+impl Pools {
+    /// From the file's `pools`. Reports nothing.
+    pub fn new(pools: Option<Value>) -> Pools {
+        let entries = pools.filter(|all| all.is_table()).and_then(Value::entries);
+        let tables = entries.iter().flatten().filter(|entry| entry.is_table());
+        let names = tables.map(|table| table.key().to_owned());
         Pools {
-            sections,
+            all: names.clone().map(|name| (name, Users::default())).collect(),
             ids: names.zip((0..).map(PoolId)).collect(),
-            users: vec![Users::default(); sections.len()],
             dangling: false,
         }
     }
@@ -42,10 +64,6 @@ impl<'a> Pools<'a> {
         self.find(value.key(), user, value, Value::key_place)
     }
 
-    pub fn name(&self, id: PoolId) -> &str {
-        self.sections[id.0].key()
-    }
-
     fn find<'v>(
         &mut self,
         name: &str,
@@ -55,15 +73,15 @@ impl<'a> Pools<'a> {
     ) -> Option<PoolId> {
         let Some(&id) = self.ids.get(name) else {
             self.dangling = true;
-            let help = match self.sections {
+            let help = match &self.all[..] {
                 [] => format!("add a `[pools.{name}]` table with its `backends`"),
-                sections => value.suggest_name(name, sections.iter().map(|section| section.key())),
+                all => value.suggest_name(name, all.iter().map(|(name, _)| name.as_str())),
             };
             let error = place(value).error(format!("pool `{name}` is not defined"));
             value.report(error.help(help));
             return None;
         };
-        let users = &mut self.users[id.0];
+        let users = &mut self.all[id.0].1;
         match user {
             Protocol::Http => users.http = true,
             Protocol::Tcp => users.tcp = true,
@@ -72,15 +90,14 @@ impl<'a> Pools<'a> {
         Some(id)
     }
 
-    /// Each pool's section, once every frontend has been read. Warns of those that none uses.
-    pub fn with_users(&self) -> impl Iterator<Item = (Value<'a>, Users)> {
-        let all = (self.sections.iter().copied()).zip(self.users.iter().copied());
-        all.inspect(|(section, users)| {
-            if *users == Users::default() && !self.dangling {
-                let message = format!("no frontend or route uses pool `{}`", section.key());
-                section.report(section.key_place().warning(message));
-            }
-        })
+    /// Known once every frontend has been read. Warns of a pool that none uses.
+    pub fn users_of(&self, pool: Value) -> Users {
+        let users = self.ids.get(pool.key()).map(|id| self.all[id.0].1);
+        if users == Some(Users::default()) && !self.dangling {
+            let message = format!("no frontend or route uses pool `{}`", pool.key());
+            pool.report(pool.key_place().warning(message));
+        }
+        users.unwrap_or_default()
     }
 }
 

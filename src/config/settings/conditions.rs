@@ -2,38 +2,65 @@
 
 use std::net::Ipv6Addr;
 
+use http::Method;
 use percent_encoding::percent_decode_str;
 use regex_syntax::hir::Look;
 use regex_syntax::hir::literal::Extractor;
 
-use super::{common, headers};
-use crate::config::reader::{Table, Value};
-use crate::config::{Conditions, Expect, PathMatch, is_host_name};
+use super::*;
 
-pub const PATH_KEYS: [&str; 3] = ["path", "path_prefix", "path_regex"];
-
-/// `None` if any of them is wrong.
-pub fn read(table: &Table) -> Option<Conditions> {
-    fn or_none<'a, T>(
-        value: Option<Value<'a>>,
-        read: impl FnOnce(Value<'a>) -> Option<Vec<T>>,
-    ) -> Option<Vec<T>> {
-        value.map_or(Some(Vec::new()), read)
+section! {
+    /// Every list that is not empty must have a match; `headers` and `query` must all hold.
+    /// Hosts and headers' names are in lower case, and hosts have no final dot.
+    pub struct Conditions {
+        /// `example.com`, or `*.example.com` for one label. On TCP, the TLS server name.
+        hosts: Vec<String> => text(host).filled_list().named("host"),
+        /// All of one kind.
+        paths: Vec<PathMatch>
+            => inline(|keys: PathKeys| [keys.path, keys.path_prefix, keys.path_regex].concat()),
+        /// The request's method.
+        methods: Vec<Method> => common::method().filled_list().http_only(),
+        /// For each field, its value, `true` (present) or `false` (absent).
+        headers: Vec<(String, Expect)> => expectations(header_name),
+        /// The same for query parameters.
+        query: Vec<(String, Expect)> => expectations(|entry| Some(entry.key().into())),
     }
-    let hosts = or_none(table.get("host"), |all| all.filled_list(host));
-    let paths = or_none(table.one_of(&PATH_KEYS), |all| all.filled_list(path));
-    let methods = or_none(table.get("methods"), |all| all.filled_list(common::method));
-    let headers = or_none(table.get("headers"), |all| expectations(all, header_name));
-    let query = or_none(table.get("query"), |all| {
-        expectations(all, |entry| Some(entry.key().into()))
-    });
-    Some(Conditions {
-        hosts: hosts?,
-        paths: paths?,
-        methods: methods?,
-        headers: headers?,
-        query: query?,
-    })
+}
+
+impl Rules for Conditions {}
+
+section! {
+    struct PathKeys {
+        /// The whole path.
+        path: Vec<PathMatch> => text(path).filled_list().http_only(),
+        /// The path's first whole segments.
+        path_prefix: Vec<PathMatch> => text(path).filled_list().http_only(),
+        /// An expression found anywhere in the path, unless anchored.
+        path_regex: Vec<PathMatch> => text(path_regex).filled_list().http_only(),
+    }
+}
+
+impl Rules for PathKeys {
+    fn before(&mut self, table: &Table, _: &mut Scope) {
+        table.one_of(Self::keys());
+    }
+}
+
+/// Compared with the normalised path.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum PathMatch {
+    Exact(Vec<u8>),
+    /// Whole segments, with no final slash: `/` is the empty prefix.
+    Prefix(Vec<u8>),
+    /// Known to be valid.
+    Regex(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Expect {
+    Present,
+    Absent,
+    Value(String),
 }
 
 fn host(value: Value) -> Option<String> {
@@ -58,9 +85,6 @@ fn host(value: Value) -> Option<String> {
 }
 
 fn path(value: Value) -> Option<PathMatch> {
-    if value.key() == "path_regex" {
-        return path_regex(value);
-    }
     let text = value.string()?;
     let mut path: Vec<u8> = percent_decode_str(&text).collect();
     let is_dots = |segment: &[u8]| matches!(segment, b"." | b"..");
@@ -107,17 +131,20 @@ fn header_name(entry: Value) -> Option<String> {
     None
 }
 
-fn expectations(all: Value, name: fn(Value) -> Option<String>) -> Option<Vec<(String, Expect)>> {
-    let read = |entry: Value| {
-        let expect = match entry.as_bool() {
-            Some(true) => Some(Expect::Present),
-            Some(false) => Some(Expect::Absent),
-            None if !entry.is_string() => entry.mismatch("a string, true or false"),
-            None if all.key() == "headers" => headers::field_value(entry).map(Expect::Value),
-            None => entry.verbatim().map(|text| Expect::Value(text.into())),
+fn expectations(name: fn(Value) -> Option<String>) -> Format<Vec<(String, Expect)>> {
+    let format = Format::new(Kind::Text.or(Kind::Bool).map(), move |all| {
+        let read = |entry: Value| {
+            let expect = match entry.as_bool() {
+                Some(true) => Some(Expect::Present),
+                Some(false) => Some(Expect::Absent),
+                None if !entry.is_string() => entry.mismatch("a string, true or false"),
+                None if all.key() == "headers" => headers::field_value(entry).map(Expect::Value),
+                None => entry.verbatim().map(|text| Expect::Value(text.into())),
+            };
+            name(entry).zip(expect)
         };
-        name(entry).zip(expect)
-    };
-    let each: Vec<_> = all.entries()?.into_iter().map(read).collect();
-    each.into_iter().collect()
+        let each: Vec<_> = all.entries()?.into_iter().map(read).collect();
+        each.into_iter().collect()
+    });
+    format.http_only()
 }
