@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::algorithm::least_latency;
-use super::backend::{Backend, Gate};
+use super::backend::Backend;
+use super::backend::health::Availability;
+use super::backend::shared::LeaseKind;
 use super::cookie::Token;
-use super::roster::{Rank, Roster};
-use crate::config::Algorithm;
+use crate::config::{self, Algorithm};
 use crate::failure::{Failure, Reason, Side};
 use crate::time::Time;
 
@@ -23,8 +23,8 @@ pub struct Lease {
     cuts: u16,
     /// The run of faults that this reply's head ended, which resumes if the reply breaks off.
     faults_cleared: u16,
-    stick: Stick,
-    role: Role,
+    stickiness: Stickiness,
+    kind: LeaseKind,
     tracks: Tracks,
     outcome: Outcome,
 }
@@ -37,19 +37,11 @@ enum Outcome {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stick {
+enum Stickiness {
     Nothing,
     MoveEntry,
     SetCookie,
     KeepCookie,
-}
-
-/// What the outcome means for the circuit breaker.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Regular,
-    Trial,
-    LastResort,
 }
 
 /// The measure that the pool's algorithm needs, which only that algorithm pays for.
@@ -63,27 +55,29 @@ enum Tracks {
 impl Lease {
     /// Fails if another thread took the last slot, or the trial, since the choice was made.
     #[inline]
-    pub(super) fn claim(roster: &Roster, index: usize, rank: Rank) -> Option<Lease> {
-        let backend = &roster.seats[index].backend;
-        // Before the gate, which shuts before a cut: no lease slips between the two.
+    pub(super) fn claim(
+        backend: &Arc<Backend>,
+        settings: &config::Pool,
+        last_resort: bool,
+    ) -> Option<Lease> {
+        // Before the availability, which shuts before a cut: no lease slips between the two.
         let cuts = backend.cuts.load(SeqCst);
-        let role = match backend.gate() {
-            Gate::Open => Role::Regular,
-            Gate::Trial if backend.take_trial() => Role::Trial,
-            Gate::LastResort if rank == Rank::LastResort => Role::LastResort,
+        let kind = match backend.availability() {
+            Availability::Available => LeaseKind::Regular,
+            Availability::Trial if backend.take_trial() => LeaseKind::Trial,
+            Availability::LastResort if last_resort => LeaseKind::LastResort,
             _ => return None,
         };
         if !backend.take_slot() {
-            if role == Role::Trial {
+            if kind == LeaseKind::Trial {
                 backend.return_trial();
             }
             return None;
         }
-        let settings = &roster.layout.settings;
         let tracks = if settings.algorithm == Algorithm::LeastLatency {
             Tracks::MeanLatency
         } else if settings.hash_load_factor.is_some() {
-            backend.signals.in_flight.fetch_add(1, Relaxed);
+            backend.shared.in_flight.fetch_add(1, Relaxed);
             Tracks::InFlight
         } else {
             Tracks::Nothing
@@ -92,8 +86,8 @@ impl Lease {
             backend: backend.clone(),
             sticky: 0,
             cuts,
-            stick: Stick::Nothing,
-            role,
+            stickiness: Stickiness::Nothing,
+            kind,
             tracks,
             faults_cleared: 0,
             outcome: Outcome::Unknown,
@@ -102,14 +96,14 @@ impl Lease {
 
     /// The key's entry moves to this backend if it serves.
     pub(super) fn move_entry(&mut self, key: u64) {
-        (self.stick, self.sticky) = (Stick::MoveEntry, key);
+        (self.stickiness, self.sticky) = (Stickiness::MoveEntry, key);
     }
 
     pub(super) fn give_cookie(&mut self, token: Token, is_new: bool) {
         self.sticky = token.0;
-        self.stick = match is_new {
-            true => Stick::SetCookie,
-            false => Stick::KeepCookie,
+        self.stickiness = match is_new {
+            true => Stickiness::SetCookie,
+            false => Stickiness::KeepCookie,
         };
     }
 
@@ -127,19 +121,23 @@ impl Lease {
     /// The value that the client's sticky cookie should have, if the pool issues one.
     #[inline]
     pub fn cookie(&self) -> Option<Token> {
-        matches!(self.stick, Stick::SetCookie | Stick::KeepCookie).then_some(Token(self.sticky))
+        matches!(
+            self.stickiness,
+            Stickiness::SetCookie | Stickiness::KeepCookie
+        )
+        .then_some(Token(self.sticky))
     }
 
     /// Whether [`Lease::cookie`] differs from what the client sent.
     #[inline]
     pub fn cookie_is_new(&self) -> bool {
-        self.stick == Stick::SetCookie
+        self.stickiness == Stickiness::SetCookie
     }
 
     /// The backend answered with `status` after `latency`.
     #[inline]
     pub fn replied(&mut self, status: StatusCode, latency: Duration, now: Time) {
-        if self.backend.signals.is_fault(status) {
+        if self.backend.shared.is_fault(status) {
             self.fault(format_args!("status {}", status.as_u16()), latency, now);
         } else if self.outcome == Outcome::Unknown {
             match status.is_server_error() {
@@ -182,7 +180,7 @@ impl Lease {
         let seconds = latency.as_secs_f32();
         backend.latency.record_peak(seconds, now);
         if self.tracks == Tracks::MeanLatency {
-            backend.signals.mean_latency.record_mean(seconds, now);
+            backend.shared.mean_latency.record_mean(seconds, now);
         }
         backend.errors_in_row.store(0, Relaxed);
         self.adapt(latency, true);
@@ -193,7 +191,7 @@ impl Lease {
         if self.tracks == Tracks::MeanLatency {
             let in_row = backend.errors_in_row.load(Relaxed).saturating_add(1);
             backend.errors_in_row.store(in_row, Relaxed);
-            let penalty = least_latency::penalty(backend, in_row, elapsed);
+            let penalty = backend.error_latency(in_row, elapsed);
             backend.latency.record_peak(penalty, now);
         }
     }
@@ -201,7 +199,7 @@ impl Lease {
     #[inline]
     fn adapt(&self, elapsed: Duration, answered: bool) {
         let backend = &*self.backend;
-        if !backend.signals.adaptive.load(Relaxed) {
+        if !backend.shared.adaptive.load(Relaxed) {
             return;
         }
         let raised = backend.adaptive.lock().as_mut().is_some_and(|adaptive| {
@@ -210,8 +208,8 @@ impl Lease {
             backend.set_limit(adaptive.limit());
             adaptive.limit() > before
         });
-        if raised && let Some(pool) = backend.signals.pool_with_waiters() {
-            pool.offer(backend, || ());
+        if raised && let Some(pool) = backend.shared.pool_with_waiters() {
+            pool.offer(backend, &|| ());
         }
     }
 
@@ -223,17 +221,17 @@ impl Lease {
             let cleared = backend.faults_in_row.swap(0, Relaxed);
             self.faults_cleared = cleared.try_into().unwrap_or(u16::MAX);
         }
-        let role = std::mem::replace(&mut self.role, Role::Regular);
-        if role == Role::Regular && self.stick != Stick::MoveEntry {
+        let kind = std::mem::replace(&mut self.kind, LeaseKind::Regular);
+        if kind == LeaseKind::Regular && self.stickiness != Stickiness::MoveEntry {
             return;
         }
-        let Some(pool) = backend.signals.pool.upgrade() else {
+        let Some(pool) = backend.shared.pool.upgrade() else {
             return;
         };
-        if role != Role::Regular {
+        if kind != LeaseKind::Regular {
             pool.recover(backend, now);
         }
-        if self.stick == Stick::MoveEntry {
+        if self.stickiness == Stickiness::MoveEntry {
             pool.move_entry(self.sticky, backend, now);
         }
     }
@@ -250,9 +248,9 @@ impl Lease {
         backend.failures.fetch_add(1, Relaxed);
         let faults = u32::from(self.faults_cleared) + 1;
         let in_row = (backend.faults_in_row.fetch_add(faults, Relaxed)).saturating_add(faults);
-        let role = std::mem::replace(&mut self.role, Role::Regular);
-        if let Some(pool) = backend.signals.pool.upgrade() {
-            pool.blame(backend, role, what, in_row, now);
+        let kind = std::mem::replace(&mut self.kind, LeaseKind::Regular);
+        if let Some(pool) = backend.shared.pool.upgrade() {
+            pool.blame(backend, kind, what, in_row, now);
         }
     }
 }
@@ -261,21 +259,21 @@ impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
         let backend = &*self.backend;
-        let signals = &*backend.signals;
+        let shared = &*backend.shared;
         if self.tracks == Tracks::InFlight {
-            signals.in_flight.fetch_sub(1, Relaxed);
+            shared.in_flight.fetch_sub(1, Relaxed);
         }
-        if self.role == Role::Trial {
+        if self.kind == LeaseKind::Trial {
             backend.return_trial();
         }
         // With waiters, the slot is freed under the queue's lock, or a newcomer could take it.
-        if let Some(pool) = signals.pool_with_waiters() {
-            return pool.offer(backend, || backend.free_slot());
+        if let Some(pool) = shared.pool_with_waiters() {
+            return pool.offer(backend, &|| backend.free_slot());
         }
         backend.free_slot();
         // One may have joined the queue after the check, having seen the slot still taken.
-        if let Some(pool) = signals.pool_with_waiters() {
-            pool.offer(backend, || ());
+        if let Some(pool) = shared.pool_with_waiters() {
+            pool.offer(backend, &|| ());
         }
     }
 }

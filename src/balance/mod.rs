@@ -4,54 +4,47 @@
 //! [`Handle::acquire`] gives a [`Lease`] on a backend, a [`Ticket`] for the queue, or a refusal.
 //! Nothing here touches a socket or a clock: time and randomness are arguments.
 //!
-//! What changes at different rates is kept apart:
+//! Each part imports only from those above it:
 //!
-//! | Part | Holds | Changes |
-//! |---|---|---|
-//! | `Layout` | Settings, members, the ring | On a reload or a DNS answer |
-//! | `Roster` | Who takes work, at what weight | With health, drains and slow start |
-//! | [`Backend`] | Load and latency, as atomics | With every request |
+//! | Part | Its job |
+//! |---|---|
+//! | `backend` | One backend's live state: load, latency, health and limit |
+//! | `cookie`, `lease`, `request` | What a caller gives and gets |
+//! | `selection` | Which backend: stickiness, pins, the ring and the algorithms |
+//! | `health` | Who takes work: probes, ejection, drains and slow start |
+//! | `admission` | Whether now: the queue |
+//! | `retry` | Whether again: the budget |
+//! | `pool` | Joins them, and follows reloads and upgrades |
 //!
-//! Locks are taken in this order: the pool's control, its queue, then a sticky shard or a backend's.
+//! A `Layout` (settings, members, the ring) changes on a reload or a DNS answer, a `BackendSet` (who
+//! takes work, at what weight) with health, and a [`Backend`]'s atomics with every request.
+//!
+//! Locks are taken in this order: the pool's health, its queue, then a sticky shard or a backend's.
 
-mod adaptive;
 mod admission;
-mod algorithm;
 mod backend;
-mod budget;
 mod cookie;
-mod explain;
-mod handle;
 mod health;
-mod latency;
-mod layout;
 mod lease;
-mod member;
 mod pool;
-mod queue;
-mod reconcile;
-mod report;
 mod request;
-mod ring;
-mod roster;
-mod saved;
-mod select;
-mod sticky;
+mod retry;
+mod selection;
 
-pub use admission::Ticket;
+pub use admission::{Acquired, Ticket};
+pub use backend::health::State;
+pub use backend::member::Member;
 pub use backend::{Backend, BackendId};
-pub use budget::backoff;
 pub use cookie::Token;
-pub use explain::{Explanation, Verdict};
-pub use handle::{Acquired, Handle};
-pub use health::State;
 pub use lease::Lease;
-pub use member::Member;
+pub use pool::explain::{Explanation, Verdict};
+pub use pool::handle::Handle;
+pub use pool::reconcile::{Movement, Prepared};
+pub use pool::report::{BackendReport, PoolReport};
+pub use pool::saved::Saved;
 pub use pool::{Pool, TICK};
-pub use reconcile::{Movement, Prepared};
-pub use report::{BackendReport, PoolReport};
 pub use request::{Request, Tried};
-pub use saved::Saved;
+pub use retry::budget::backoff;
 
 #[cfg(test)]
 mod tests;

@@ -61,9 +61,9 @@ impl Request<'_> {
     }
 
     #[inline]
-    pub(super) fn keys(&self, settings: &config::Pool) -> Keys {
+    pub(super) fn keys(&self, settings: &config::Pool) -> HashedKeys {
         let sticky = settings.sticky.as_ref().map(|sticky| &sticky.by);
-        Keys {
+        HashedKeys {
             ring: self.ring_key(settings).map(KeyValue::hash),
             sticky: match sticky {
                 None => None,
@@ -100,7 +100,7 @@ impl KeyValue<'_> {
 
 /// A request's keys, hashed, so that they can wait in the queue.
 #[derive(Clone, Copy)]
-pub(super) struct Keys {
+pub(super) struct HashedKeys {
     pub ring: Option<u64>,
     pub sticky: Option<StickyKey>,
 }
@@ -113,10 +113,10 @@ pub(super) enum StickyKey {
 
 /// The failed attempts of one request.
 #[derive(Clone, Debug, Default)]
-pub struct Tried(Vec<Attempt>);
+pub struct Tried(Vec<FailedAttempt>);
 
 #[derive(Clone, Copy, Debug)]
-struct Attempt {
+struct FailedAttempt {
     backend: BackendId,
     sent: bool,
 }
@@ -129,7 +129,7 @@ impl Tried {
     /// Notes a failed attempt. `sent` is about this attempt alone: false if no connection was made.
     pub fn add(&mut self, lease: &Lease, sent: bool) {
         let backend = lease.backend().id();
-        self.0.push(Attempt { backend, sent });
+        self.0.push(FailedAttempt { backend, sent });
     }
 
     /// A lease on such a backend means that there was no other: [back off](super::backoff) first.

@@ -32,7 +32,7 @@ fn workers_share_one_rotation_which_survives_a_reload() {
 
 #[test]
 fn a_cycle_of_huge_weights_is_scaled_and_leaves_nobody_out() {
-    let cycle = algorithm::round_robin::schedule(&[0, 1, 2], &[1_310_700, 1_310_680, 1]);
+    let cycle = selection::algorithm::round_robin::schedule(&[0, 1, 2], &[1_310_700, 1_310_680, 1]);
     let turns = |index| cycle.iter().filter(|&&turn| turn == index).count();
     assert_eq!([turns(0), turns(1), turns(2)], [65_536, 65_535, 1]);
 }

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
-use super::super::ring::Ring;
 use super::*;
+use crate::balance::selection::ring::Ring;
 
 const RING: &str = "algorithm='consistent_hash'\nhash_key='path'\n";
 

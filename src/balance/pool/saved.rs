@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::health::{Breaker, Probed};
-use super::member::NameHash;
-use super::pool::{Pool, table_rules};
-use super::sticky::Entry;
+use super::Pool;
+use crate::balance::backend::health::{Breaker, Probed};
+use crate::balance::backend::member::NameHash;
+use crate::balance::selection::sticky::{StickyEntry, table_rules};
 use crate::config;
 use crate::time::Time;
 
@@ -51,7 +51,7 @@ impl Pool {
     pub fn save(&self, now: Time) -> Saved {
         let mut saved = Saved {
             version: VERSION,
-            drained_by_hand: self.control.lock().drained_by_hand.clone(),
+            drained_by_hand: self.health.lock().drained_by_hand.clone(),
             drained_by_file: drained_entries(&self.settings()),
             ..Saved::default()
         };
@@ -74,7 +74,7 @@ impl Pool {
             });
         }
         if let Some(rules) = table_rules(&self.settings()) {
-            self.sticky.for_each(rules.ttl, now, |key, entry| {
+            self.selector.sticky.for_each(rules.ttl, now, |key, entry| {
                 let age = now.since(entry.used).as_millis() as u64;
                 saved.sticky.push((key, entry.backend, age));
             });
@@ -89,19 +89,19 @@ impl Pool {
             let (pool, version) = (&settings.name, saved.version);
             return tracing::warn!(%pool, version, "saved state is of another version: ignored");
         }
-        let mut control = self.control.lock();
+        let mut tracker = self.health.lock();
         let drained_now = drained_entries(&settings);
-        control.drained_by_hand = saved.drained_by_hand;
+        tracker.drained_by_hand = saved.drained_by_hand;
         for changed in drained_now.symmetric_difference(&saved.drained_by_file) {
-            control.drained_by_hand.remove(changed);
+            tracker.drained_by_hand.remove(changed);
         }
         for old in saved.backends {
-            let Some(&index) = control.layout.by_name.get(&NameHash::of(&old.name)) else {
+            let Some(&index) = tracker.layout.by_name.get(&NameHash::of(&old.name)) else {
                 continue;
             };
-            let backend = control.backends[index].clone();
+            let backend = tracker.backends[index].clone();
             let same_address = backend.address().to_string() == old.address;
-            control.change(&backend, now, |health| {
+            tracker.change(&backend, now, |health| {
                 if health.drained_by_file == old.drained_by_file {
                     health.drained_by_hand = old.drained_by_hand;
                 }
@@ -122,12 +122,15 @@ impl Pool {
             let mut health = backend.health.lock();
             (health.since, health.warming) = (ago(old.age, now), old.warming);
         }
-        self.publish(&mut control, now);
-        drop(control);
+        self.publish(&mut tracker, now);
+        drop(tracker);
         if let Some(rules) = table_rules(&settings) {
             for (key, backend, age) in saved.sticky {
                 let used = ago(Duration::from_millis(age), now);
-                self.sticky.lock(key).set(Entry { backend, used }, rules);
+                self.selector
+                    .sticky
+                    .lock(key)
+                    .set(StickyEntry { backend, used }, rules);
             }
         }
     }

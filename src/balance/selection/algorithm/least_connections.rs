@@ -4,22 +4,22 @@
 
 use rand::Rng;
 
-use super::{Field, random};
+use super::{Candidates, random};
 
-pub(super) fn pick(field: Field, rng: &mut impl Rng) -> Option<usize> {
+pub(super) fn pick(candidates: Candidates, rng: &mut impl Rng) -> Option<usize> {
     // Ties go to a draw by weight, then to whoever follows a second draw: never to the first listed.
-    let mut best = random::pick(field, rng)?;
+    let mut best = random::pick(candidates, rng)?;
     let measure = |index| {
-        let seat = field.seat(index);
-        (seat.backend.load(), u64::from(seat.weight))
+        let entry = candidates.entry(index);
+        (entry.backend.load(), u64::from(entry.weight))
     };
     let (mut least, mut its_weight) = measure(best);
-    for index in field.indices_from(field.tier().draw(rng)) {
+    for index in candidates.indices_from(candidates.tier_index().draw(rng)) {
         if least == 0 {
             break;
         }
         let (load, weight) = measure(index);
-        if load * its_weight < least * weight && field.admits(index) {
+        if load * its_weight < least * weight && candidates.admits(index) {
             (best, least, its_weight) = (index, load, weight);
         }
     }

@@ -19,12 +19,12 @@ const RANK_MASK: u64 = (1 << RANK_BITS) - 1;
 /// `xxh3_64` of both numbers, little-endian. Small numbers would not do as seeds: on short inputs
 /// a change of seed can undo a change of input, and `b-1` would share its points with `b-2`.
 #[inline]
-pub(super) fn mix(first: u64, second: u64) -> u64 {
+pub fn mix(first: u64, second: u64) -> u64 {
     xxh3_64(&(u128::from(second) << 64 | u128::from(first)).to_le_bytes())
 }
 
 /// Depends on names alone. Weights and health come into each lookup.
-pub(super) struct Ring {
+pub struct Ring {
     points: Box<[u64]>,
     /// For each value of a position's top bits, the first point at or after it.
     starts: Box<[u32]>,

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::cookie::Token;
-use super::member::{Member, NameHash};
-use super::request::KeyValue;
 use super::ring::Ring;
+use crate::balance::backend::member::{Member, NameHash};
+use crate::balance::cookie::Token;
+use crate::balance::request::KeyValue;
 use crate::config::{self, Algorithm, Key, StickyBy};
 
 /// A backend's index is its place in `members`.
-pub(super) struct Layout {
+pub struct Layout {
     pub settings: Arc<config::Pool>,
     pub members: Vec<Arc<Member>>,
     pub by_name: HashMap<NameHash, usize>,

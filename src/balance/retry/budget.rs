@@ -14,7 +14,7 @@ const MEMORY_SECONDS: f64 = 10.0;
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 
-pub(super) struct Budget {
+pub struct RetryBudget {
     /// Earned by requests.
     credit: f64,
     /// Earned by time: at most one second's worth.
@@ -22,9 +22,9 @@ pub(super) struct Budget {
     settled: Time,
 }
 
-impl Budget {
-    pub fn new(now: Time) -> Budget {
-        Budget {
+impl RetryBudget {
+    pub fn new(now: Time) -> RetryBudget {
+        RetryBudget {
             credit: 0.0,
             allowance: FLOOR,
             settled: now,

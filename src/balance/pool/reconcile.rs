@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::backend::Backend;
-use super::health::State;
-use super::layout::Layout;
-use super::member::{Member, NameHash};
-use super::pool::{Pool, table_rules};
+use super::Pool;
+use crate::balance::backend::Backend;
+use crate::balance::backend::health::State;
+use crate::balance::backend::member::{Member, NameHash};
+use crate::balance::selection::layout::Layout;
+use crate::balance::selection::sticky::table_rules;
 use crate::config::{self, Algorithm, Key, Pattern};
 use crate::time::Time;
 
@@ -42,34 +43,34 @@ impl Pool {
 
     /// The slow half of [`Pool::reconcile`]. It changes nothing and holds no lock.
     pub fn prepare(&self, settings: Arc<config::Pool>, members: Vec<Member>) -> Prepared {
-        let old = self.roster.load().layout.clone();
+        let old = self.selector.set.load().layout.clone();
         Prepared(Arc::new(Layout::new(settings, members, Some(&old))))
     }
 
     /// The quick half of [`Pool::reconcile`].
     pub fn commit(&self, Prepared(layout): Prepared, now: Time) {
         let settings = &*layout.settings;
-        let mut control = self.control.lock();
-        let previous = std::mem::replace(&mut control.layout, layout.clone());
+        let mut tracker = self.health.lock();
+        let previous = std::mem::replace(&mut tracker.layout, layout.clone());
         let same_key = table_rules(&previous.settings).map(|rules| &rules.by)
             == table_rules(settings).map(|rules| &rules.by);
         if !same_key {
-            self.sticky.sweep(None, now);
+            self.selector.sticky.sweep(None, now);
         }
-        self.signals.configure(settings);
-        if !control.drained_by_hand.is_empty() {
+        self.shared.configure(settings);
+        if !tracker.drained_by_hand.is_empty() {
             let (before, after) = (drain_flags(&previous.settings), drain_flags(settings));
             let stands = |name: &str| before.get(name) == after.get(name);
-            control.drained_by_hand.retain(|name, _| stands(name));
+            tracker.drained_by_hand.retain(|name, _| stands(name));
         }
 
-        let old = std::mem::take(&mut control.backends);
-        let known = control.removed.iter().chain(&old);
+        let old = std::mem::take(&mut tracker.backends);
+        let known = tracker.removed.iter().chain(&old);
         let known: HashMap<NameHash, _> = known.map(|b| (b.name_hash, b)).collect();
         let backend_for = |member: &Arc<Member>| match known.get(&NameHash::of(&member.name)) {
             Some(&known) if known.member.same_endpoint(member) => known.clone(),
             namesake => {
-                let mut backend = Backend::new(member.clone(), self.signals.clone());
+                let mut backend = Backend::new(member.clone(), self.shared.clone());
                 if let Some(namesake) = namesake {
                     backend.succeed(namesake);
                 }
@@ -90,8 +91,8 @@ impl Pool {
         let (has_probes, has_passive) = (settings.health.is_some(), settings.passive.failures > 0);
         for (backend, member) in backends.iter().zip(&layout.members) {
             backend.limit_by(max_active);
-            let by_hand = control.drained_by_hand.get(&member.group).copied();
-            control.change(backend, now, |health| {
+            let by_hand = tracker.drained_by_hand.get(&member.group).copied();
+            tracker.change(backend, now, |health| {
                 if !health.listed && health.drained_by_hand.is_none() {
                     (health.drained_by_file, health.drained_by_hand) = (member.drain, by_hand);
                 }
@@ -101,23 +102,23 @@ impl Pool {
             let mut health = backend.health.lock();
             health.awaited &= health.state() == State::Pending;
         }
-        control.removed.retain(|backend| !is_member(backend));
-        control.backends = backends.clone();
-        self.publish(&mut control, now);
+        tracker.removed.retain(|backend| !is_member(backend));
+        tracker.backends = backends.clone();
+        self.publish(&mut tracker, now);
 
-        // Only now: a worker on the old roster must find somebody until it sees the new one.
+        // Only now: a worker on the old backend set must find somebody until it sees the new one.
         for backend in old.into_iter().filter(|backend| !is_member(backend)) {
-            control.change(&backend, now, |health| {
+            tracker.change(&backend, now, |health| {
                 (health.listed, health.drained_by_hand) = (false, None);
                 Some("no longer configured".into())
             });
-            control.removed.push(backend);
+            tracker.removed.push(backend);
         }
     }
 
     /// What committing `prepared` would move. It changes nothing.
     pub fn preview(&self, Prepared(new): &Prepared, now: Time) -> Movement {
-        let old = self.roster.load().layout.clone();
+        let old = self.selector.set.load().layout.clone();
         let ring_share = (old.ring.is_some() && new.ring.is_some()).then(|| {
             if what_is_hashed(&old.settings) != what_is_hashed(&new.settings) {
                 return 1.0;
@@ -133,7 +134,7 @@ impl Pool {
                 let index = layout.by_name.get(&name);
                 index.is_some_and(|&index| !layout.members[index].drain)
             };
-            self.sticky.for_each(rules.ttl, now, |_, entry| {
+            self.selector.sticky.for_each(rules.ttl, now, |_, entry| {
                 let stays = keeps_table && takes_work(new, entry.backend);
                 sticky_clients += usize::from(takes_work(&old, entry.backend) && !stays);
             });

@@ -5,14 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
-use super::algorithm::{Field, consistent_hash};
-use super::handle::{Attempt, no_backend};
-use super::health::State;
-use super::pool::Pool;
-use super::queue::Lane;
-use super::request::{KeyValue, Request, StickyKey};
-use super::roster::Rank;
-use super::select::{Choice, Room};
+use super::Pool;
+use crate::balance::backend::health::State;
+use crate::balance::request::{KeyValue, Request, StickyKey};
+use crate::balance::selection::algorithm::{Candidates, consistent_hash};
+use crate::balance::selection::backend_set::Tier;
+use crate::balance::selection::choice::{Choice, FreeSlots, WaitFor};
+use crate::balance::selection::{Attempt, no_backend};
 use crate::config::Algorithm;
 use crate::time::Time;
 
@@ -44,13 +43,13 @@ pub enum Verdict {
 
 impl Pool {
     pub fn explain(&self, request: &Request, now: Time) -> Explanation {
-        let roster = self.roster.load_full();
-        let (layout, settings) = (&*roster.layout, &*roster.layout.settings);
+        let set = self.selector.set.load_full();
+        let (layout, settings) = (&*set.layout, &*set.layout.settings);
         let name = |index: usize| layout.members[index].name.clone();
         let keys = request.keys(settings);
         let home = match keys.sticky.zip(settings.sticky.as_ref()) {
             Some((StickyKey::Table(key), rules)) => {
-                let entry = self.sticky.lock(key).peek(rules, now);
+                let entry = self.selector.sticky.lock(key).peek(rules, now);
                 entry.and_then(|name| layout.by_name.get(&name))
             }
             Some((StickyKey::Cookie(Some(token)), _)) => layout.by_token.get(&token),
@@ -59,18 +58,21 @@ impl Pool {
         let attempt = Attempt {
             keys,
             tried: request.tried,
-            room: Room::Unknown,
+            room: FreeSlots::Unknown,
             now,
         };
-        let selection = attempt.selection(&roster, home.copied());
-        let mut turns = self.rotation.load(Relaxed)..;
+        let selection = attempt.selection(&set, home.copied());
+        let mut turns = self.selector.rotation.load(Relaxed)..;
         let next_turn = || turns.next().unwrap_or_default();
         let choice = selection.choose(next_turn, &mut SmallRng::seed_from_u64(0));
 
-        let field = selection.fields().find(|field| !field.is_empty());
-        let everyone = || 0..roster.seats.len();
-        let admitted = |&index: &usize| field.is_some_and(|field| field.admits(index));
-        let bound = field.and_then(|field| selection.bound_in(field));
+        let candidates = selection
+            .candidate_groups()
+            .find(|candidates| !candidates.is_empty());
+        let everyone = || 0..set.entries.len();
+        let admitted =
+            |&index: &usize| candidates.is_some_and(|candidates| candidates.admits(index));
+        let bound = candidates.and_then(|candidates| selection.bound_in(candidates));
         let by_chance =
             bound.is_none() && keys.ring.is_none() && settings.algorithm != Algorithm::RoundRobin;
         let has_queue = settings
@@ -82,7 +84,7 @@ impl Pool {
                 Verdict::Candidates(everyone().filter(admitted).map(name).collect())
             }
             Choice::Take(index, _) => Verdict::Pick(name(index)),
-            Choice::Wait(Lane::Verdict) => Verdict::Wait("a first probe".into()),
+            Choice::Wait(WaitFor::FirstProbe) => Verdict::Wait("a first probe".into()),
             Choice::Wait(_) if !has_queue => {
                 Verdict::Refuse("no slot is free, and the pool has no queue".into())
             }
@@ -90,16 +92,16 @@ impl Pool {
                 Some(index) => format!("a free slot on {}", name(index)),
                 None => "a free slot".into(),
             }),
-            Choice::Nobody => Verdict::Refuse(no_backend(&roster).cause.into()),
+            Choice::Nobody => Verdict::Refuse(no_backend(&set).cause.into()),
         };
 
         let has_primaries = layout.members.iter().any(|member| !member.backup);
-        let is_first_rank = |index: usize| layout.members[index].backup != has_primaries;
-        let ring_owner = |key| consistent_hash::nearest(&roster, key, is_first_rank);
-        let pinned = |key| consistent_hash::pinned(&roster, key, |_| true);
-        let any_field = field.unwrap_or(Field {
-            roster: &roster,
-            rank: Rank::Primary,
+        let is_first_tier = |index: usize| layout.members[index].backup != has_primaries;
+        let ring_owner = |key| consistent_hash::nearest(&set, key, is_first_tier);
+        let pinned = |key| consistent_hash::pinned(&set, key, |_| true);
+        let any_candidates = candidates.unwrap_or(Candidates {
+            set: &set,
+            tier: Tier::Primary,
             avoid: None,
         });
         Explanation {
@@ -112,19 +114,19 @@ impl Pool {
             ring_owner: keys.ring.and_then(ring_owner).map(name),
             passed_over: everyone()
                 .filter(|index| !admitted(index))
-                .map(|index| (name(index), why_not(any_field, index)))
+                .map(|index| (name(index), why_not(any_candidates, index)))
                 .collect(),
             verdict,
         }
     }
 }
 
-fn why_not(field: Field, index: usize) -> String {
-    let seat = field.seat(index);
-    let health = seat.backend.health.lock();
-    match (health.state(), seat.backend.limit()) {
-        (_, Some(limit)) if field.includes(index) => format!("full: {limit} in flight"),
-        (State::Up, _) if seat.rank() != field.rank => "a backup, and a primary is up".into(),
+fn why_not(candidates: Candidates, index: usize) -> String {
+    let entry = candidates.entry(index);
+    let health = entry.backend.health.lock();
+    match (health.state(), entry.backend.limit()) {
+        (_, Some(limit)) if candidates.includes(index) => format!("full: {limit} in flight"),
+        (State::Up, _) if entry.tier() != candidates.tier => "a backup, and a primary is up".into(),
         (State::Up, _) => "already tried".into(),
         (state, _) => format!("{state}: {}", health.cause),
     }

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::backend::{Backend, BackendId};
-use super::health::State;
-use super::member::Member;
-use super::pool::Pool;
+use super::Pool;
+use crate::balance::backend::health::State;
+use crate::balance::backend::member::Member;
+use crate::balance::backend::{Backend, BackendId};
 use crate::time::Time;
 
 #[derive(Clone, Debug)]
@@ -61,19 +61,19 @@ impl BackendReport {
 
 impl Pool {
     pub fn report(&self, now: Time) -> PoolReport {
-        let (roster, removed) = {
-            let control = self.control.lock();
-            (self.roster.load_full(), control.removed.clone())
+        let (set, removed) = {
+            let tracker = self.health.lock();
+            (self.selector.set.load_full(), tracker.removed.clone())
         };
-        let members = roster.seats.iter().zip(&roster.layout.members);
+        let members = set.entries.iter().zip(&set.layout.members);
         let mut backends: Vec<_> = members
-            .map(|(seat, member)| BackendReport::new(&seat.backend, member))
+            .map(|(entry, member)| BackendReport::new(&entry.backend, member))
             .collect();
         // Work that is left at a backend's former address counts under its name.
         let mut rows = HashMap::default();
         for backend in removed.iter().filter(|backend| backend.active() > 0) {
             let name = backend.name_hash;
-            match roster.layout.by_name.get(&name).or(rows.get(&name)) {
+            match set.layout.by_name.get(&name).or(rows.get(&name)) {
                 Some(&row) => backends[row].active += backend.active(),
                 None => {
                     rows.insert(name, backends.len());
@@ -81,17 +81,17 @@ impl Pool {
                 }
             }
         }
-        let admission = self.admission.lock();
+        let (queue_length, queue_oldest) = self.admission.backlog(now);
         PoolReport {
             backends,
-            queue_length: admission.queue.len(),
-            queue_oldest: now.since(admission.queue.oldest_arrival().unwrap_or(now)),
-            sticky_entries: self.sticky.len(),
+            queue_length,
+            queue_oldest,
+            sticky_entries: self.selector.sticky.len(),
         }
     }
 
     /// Whether any backend is up.
     pub fn is_serving(&self) -> bool {
-        self.control.lock().up > 0
+        self.health.lock().up > 0
     }
 }

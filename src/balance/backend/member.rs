@@ -59,7 +59,7 @@ impl Member {
     }
 
     /// Whether the two are reached in the same way, so that health and connections carry over.
-    pub(super) fn same_endpoint(&self, other: &Member) -> bool {
+    pub(in crate::balance) fn same_endpoint(&self, other: &Member) -> bool {
         (&self.address, &self.fallback, &self.host)
             == (&other.address, &other.fallback, &other.host)
     }
@@ -67,7 +67,7 @@ impl Member {
 
 /// A backend's name in a word, the same in every process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(super) struct NameHash(pub u64);
+pub struct NameHash(pub u64);
 
 impl NameHash {
     pub fn of(name: &str) -> NameHash {

@@ -15,9 +15,9 @@ const SKEW_MILLIS: u32 = 60_000;
 ///
 /// Racing writers may lose a sample, which an average can bear.
 #[derive(Default)]
-pub(super) struct Latency(AtomicU64);
+pub struct LatencyEwma(AtomicU64);
 
-impl Latency {
+impl LatencyEwma {
     /// In seconds, as of the last sample.
     #[inline]
     pub fn last(&self) -> Option<f32> {

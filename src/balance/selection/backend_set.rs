@@ -1,6 +1,6 @@
 //! Who takes work and at what weight: the immutable view that selection reads.
 //!
-//! A roster may still list a backend that has just gone, so selection also checks its gate.
+//! A backend set may still list a backend that has just gone, so selection also checks its availability.
 
 use std::sync::Arc;
 
@@ -8,31 +8,31 @@ use rand::{Rng, RngExt};
 use rand_distr::weighted::WeightedAliasIndex;
 
 use super::algorithm::round_robin;
-use super::backend::Backend;
-use super::health::State;
 use super::layout::Layout;
+use crate::balance::backend::Backend;
+use crate::balance::backend::health::State;
 use crate::config::Algorithm;
 
 /// The groups that a request turns to, in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Rank {
+pub enum Tier {
     Primary,
     Backup,
     /// Ejected backends, which are better than nobody.
     LastResort,
 }
 
-pub(super) struct Roster {
+pub struct BackendSet {
     pub layout: Arc<Layout>,
     /// In the order of the layout's members.
-    pub seats: Box<[Seat]>,
-    tiers: [Tier; 3],
-    /// The first rank that has a backend whose first verdict requests wait for.
-    pub awaiting: Option<Rank>,
+    pub entries: Box<[WeightedBackend]>,
+    tiers: [TierIndex; 3],
+    /// The first tier that has a backend whose first verdict requests wait for.
+    pub awaiting: Option<Tier>,
     pub heaviest: u32,
 }
 
-pub(super) struct Seat {
+pub struct WeightedBackend {
     pub backend: Arc<Backend>,
     /// The configured weight times the step that slow start has reached.
     pub weight: u32,
@@ -41,52 +41,52 @@ pub(super) struct Seat {
     pub awaited: bool,
 }
 
-impl Seat {
+impl WeightedBackend {
     #[inline]
-    pub fn is_in(&self, rank: Rank) -> bool {
-        match rank {
-            Rank::LastResort => matches!(self.state, State::Ejected | State::Trial),
-            _ => matches!(self.state, State::Up | State::Trial) && self.rank() == rank,
+    pub fn is_in(&self, tier: Tier) -> bool {
+        match tier {
+            Tier::LastResort => matches!(self.state, State::Ejected | State::Trial),
+            _ => matches!(self.state, State::Up | State::Trial) && self.tier() == tier,
         }
     }
 
     #[inline]
-    pub fn rank(&self) -> Rank {
+    pub fn tier(&self) -> Tier {
         match self.backup {
-            true => Rank::Backup,
-            false => Rank::Primary,
+            true => Tier::Backup,
+            false => Tier::Primary,
         }
     }
 }
 
-impl Roster {
-    pub fn new(layout: Arc<Layout>, seats: Box<[Seat]>) -> Roster {
+impl BackendSet {
+    pub fn new(layout: Arc<Layout>, entries: Box<[WeightedBackend]>) -> BackendSet {
         let rotates = layout.settings.algorithm == Algorithm::RoundRobin;
-        let ranks = [Rank::Primary, Rank::Backup, Rank::LastResort];
-        let awaited = |rank: &Rank| seats.iter().any(|s| s.awaited && s.rank() == *rank);
-        Roster {
-            tiers: ranks.map(|rank| Tier::new(&seats, rank, rotates)),
-            awaiting: ranks.into_iter().find(awaited),
-            heaviest: seats.iter().map(|seat| seat.weight).max().unwrap_or(1),
+        let tiers = [Tier::Primary, Tier::Backup, Tier::LastResort];
+        let awaited = |tier: &Tier| entries.iter().any(|s| s.awaited && s.tier() == *tier);
+        BackendSet {
+            tiers: tiers.map(|tier| TierIndex::new(&entries, tier, rotates)),
+            awaiting: tiers.into_iter().find(awaited),
+            heaviest: entries.iter().map(|entry| entry.weight).max().unwrap_or(1),
             layout,
-            seats,
+            entries,
         }
     }
 
     #[inline]
-    pub fn tier(&self, rank: Rank) -> &Tier {
-        &self.tiers[rank as usize]
+    pub fn tier_index(&self, tier: Tier) -> &TierIndex {
+        &self.tiers[tier as usize]
     }
 
-    /// The seat of a backend that is still a member.
+    /// The entry of a backend that is still a member.
     pub fn index_of(&self, backend: &Backend) -> Option<usize> {
         let index = *self.layout.by_name.get(&backend.name_hash)?;
-        (self.seats[index].backend.id() == backend.id()).then_some(index)
+        (self.entries[index].backend.id() == backend.id()).then_some(index)
     }
 }
 
-/// The seats of one rank.
-pub(super) struct Tier {
+/// The entries of one tier.
+pub struct TierIndex {
     pub indices: Box<[u32]>,
     pub total_weight: u64,
     /// One cycle of turns, for round-robin.
@@ -95,14 +95,14 @@ pub(super) struct Tier {
     alias: Option<WeightedAliasIndex<u64>>,
 }
 
-impl Tier {
-    fn new(seats: &[Seat], rank: Rank, rotates: bool) -> Tier {
-        let listed = (0..).zip(seats).filter(|(_, seat)| seat.is_in(rank));
+impl TierIndex {
+    fn new(entries: &[WeightedBackend], tier: Tier, rotates: bool) -> TierIndex {
+        let listed = (0..).zip(entries).filter(|(_, entry)| entry.is_in(tier));
         let (indices, weights): (Vec<u32>, Vec<u64>) = listed
-            .map(|(index, seat)| (index, u64::from(seat.weight)))
+            .map(|(index, entry)| (index, u64::from(entry.weight)))
             .unzip();
         let uneven = weights.iter().any(|&weight| weight != weights[0]);
-        Tier {
+        TierIndex {
             total_weight: weights.iter().sum(),
             schedule: match rotates {
                 true => round_robin::schedule(&indices, &weights),

@@ -1,33 +1,33 @@
 //! A backend's live state, which all workers share.
 
+pub(super) mod adaptive;
+pub(super) mod health;
+mod latency;
+pub(super) mod member;
+pub(super) mod shared;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::adaptive::{self, Adaptive};
-use super::health::{Health, State};
-use super::latency::Latency;
-use super::member::{Member, NameHash};
-use super::pool::Signals;
+use self::adaptive::AdaptiveLimit;
+use self::health::{Availability, HealthState, State};
+use self::latency::LatencyEwma;
+use self::member::{Member, NameHash};
+use self::shared::PoolShared;
 use crate::config::{Address, MaxActive};
 
 /// Names one backend at one address. It outlasts reloads and is never given to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BackendId(u32);
 
-/// What a backend takes right now. It acts at once, while rosters may lag.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Gate {
-    Shut,
-    Open,
-    /// One request, to show that it has recovered.
-    Trial,
-    /// Only what no other backend can take.
-    LastResort,
-}
-
+/// The pool's mean in seconds, until there is one.
+const UNKNOWN_MEAN: f32 = 0.001;
+/// An error counts as at most 2 to this power times the pool's mean.
+const MAX_DOUBLINGS: u8 = 10;
 const UNLIMITED: u32 = u32::MAX;
 
 /// What a request writes comes first, next to the count of the `Arc` that its lease holds.
@@ -35,9 +35,9 @@ const UNLIMITED: u32 = u32::MAX;
 pub struct Backend {
     started: AtomicU64,
     finished: AtomicU64,
-    pub(super) latency: Latency,
+    pub(super) latency: LatencyEwma,
     limit: AtomicU32,
-    gate: AtomicU8,
+    availability: AtomicU8,
     /// Failures and 5xx replies in a row.
     pub(super) errors_in_row: AtomicU8,
     /// What passive checks count, in a row.
@@ -46,30 +46,30 @@ pub struct Backend {
     pub(super) cuts: AtomicU16,
     foreign_load: AtomicU32,
     id: BackendId,
-    pub(super) signals: Arc<Signals>,
+    pub(super) shared: Arc<PoolShared>,
     pub(super) failures: AtomicU64,
     pub(super) name_hash: NameHash,
     /// As first seen. The layout has the current weight and flags.
     pub(super) member: Arc<Member>,
-    pub(super) health: Mutex<Health>,
-    pub(super) adaptive: Mutex<Option<Box<Adaptive>>>,
+    pub(super) health: Mutex<HealthState>,
+    pub(super) adaptive: Mutex<Option<Box<AdaptiveLimit>>>,
 }
 
 impl Backend {
-    pub(super) fn new(member: Arc<Member>, signals: Arc<Signals>) -> Backend {
+    pub(super) fn new(member: Arc<Member>, shared: Arc<PoolShared>) -> Backend {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Backend {
             started: AtomicU64::new(0),
             finished: AtomicU64::new(0),
-            latency: Latency::default(),
+            latency: LatencyEwma::default(),
             limit: AtomicU32::new(UNLIMITED),
-            gate: AtomicU8::new(Gate::Shut as u8),
+            availability: AtomicU8::new(Availability::Unavailable as u8),
             errors_in_row: AtomicU8::new(0),
             faults_in_row: AtomicU32::new(0),
             cuts: AtomicU16::new(0),
             foreign_load: AtomicU32::new(0),
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
-            signals,
+            shared,
             failures: AtomicU64::new(0),
             name_hash: NameHash::of(&member.name),
             member,
@@ -133,6 +133,18 @@ impl Backend {
         u64::from(self.active()) + u64::from(self.foreign_load.load(Relaxed))
     }
 
+    /// The pool's mean latency in seconds, under `least_latency`.
+    pub(super) fn pool_latency(&self) -> f32 {
+        self.shared.mean_latency.last().unwrap_or(UNKNOWN_MEAN)
+    }
+
+    /// The latency in seconds that an error counts as, or a backend that fails fast would draw all
+    /// the traffic. It doubles with each error in a row, so a stray one does little harm.
+    pub(super) fn error_latency(&self, errors_in_row: u8, elapsed: Duration) -> f32 {
+        let factor = f32::from(1u16 << errors_in_row.min(MAX_DOUBLINGS));
+        (self.pool_latency() * factor).max(elapsed.as_secs_f32())
+    }
+
     #[inline]
     pub(super) fn has_room(&self) -> bool {
         self.limit().is_none_or(|limit| self.active() < limit)
@@ -169,7 +181,7 @@ impl Backend {
             None | Some(MaxActive::OnCollapse) => UNLIMITED,
             Some(MaxActive::Fixed(limit)) => limit,
             Some(MaxActive::Adaptive) => {
-                let start = || Box::new(Adaptive::new(adaptive::START.max(self.active())));
+                let start = || Box::new(AdaptiveLimit::new(adaptive::START.max(self.active())));
                 adaptive.insert(learned.unwrap_or_else(start)).limit()
             }
         });
@@ -178,7 +190,7 @@ impl Backend {
     /// Has an adaptive limit go on from where another process left it.
     pub(super) fn resume_limit(&self, limit: u32) {
         if let Some(adaptive) = self.adaptive.lock().as_deref_mut() {
-            *adaptive = Adaptive::new(limit);
+            *adaptive = AdaptiveLimit::new(limit);
             self.set_limit(limit);
         }
     }
@@ -192,19 +204,26 @@ impl Backend {
     }
 
     #[inline]
-    pub(super) fn gate(&self) -> Gate {
-        const GATES: [Gate; 4] = [Gate::Shut, Gate::Open, Gate::Trial, Gate::LastResort];
-        GATES[usize::from(self.gate.load(SeqCst)) % GATES.len()]
+    pub(super) fn availability(&self) -> Availability {
+        const ALL: [Availability; 4] = [
+            Availability::Unavailable,
+            Availability::Available,
+            Availability::Trial,
+            Availability::LastResort,
+        ];
+        ALL[usize::from(self.availability.load(SeqCst)) % ALL.len()]
     }
 
-    pub(super) fn set_gate(&self, gate: Gate) {
-        self.gate.store(gate as u8, SeqCst);
+    pub(super) fn set_availability(&self, availability: Availability) {
+        self.availability.store(availability as u8, SeqCst);
     }
 
     /// True for exactly one caller.
     pub(super) fn take_trial(&self) -> bool {
-        let (offered, taken) = (Gate::Trial as u8, Gate::LastResort as u8);
-        let swap = self.gate.compare_exchange(offered, taken, SeqCst, SeqCst);
+        let (offered, taken) = (Availability::Trial as u8, Availability::LastResort as u8);
+        let swap = self
+            .availability
+            .compare_exchange(offered, taken, SeqCst, SeqCst);
         swap.is_ok()
     }
 
@@ -212,7 +231,7 @@ impl Backend {
     pub(super) fn return_trial(&self) {
         let health = self.health.lock();
         if health.state() == State::Trial {
-            self.set_gate(Gate::Trial);
+            self.set_availability(Availability::Trial);
         }
     }
 }

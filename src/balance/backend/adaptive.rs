@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-pub(super) const START: u32 = 8;
+pub const START: u32 = 8;
 const HIGHEST: f64 = 1_000_000.0;
 const TOLERANCE: f64 = 1.5;
 const DEEPEST_CUT: f64 = 0.6;
@@ -23,7 +23,7 @@ const SHIFT: f64 = 1.2;
 /// Concurrency must fall to this share before its effect on latency is judged.
 const TELLING_CUT: f64 = 0.75;
 
-pub(super) struct Adaptive {
+pub struct AdaptiveLimit {
     limit: f64,
     /// In seconds.
     baseline: Option<f64>,
@@ -69,9 +69,9 @@ impl Window {
     }
 }
 
-impl Adaptive {
-    pub fn new(limit: u32) -> Adaptive {
-        Adaptive {
+impl AdaptiveLimit {
+    pub fn new(limit: u32) -> AdaptiveLimit {
+        AdaptiveLimit {
             limit: f64::from(limit),
             baseline: None,
             first_reply: None,

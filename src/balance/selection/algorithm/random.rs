@@ -2,26 +2,26 @@
 
 use rand::Rng;
 
-use super::{Field, MISSES};
+use super::{Candidates, MISSES};
 
 #[inline]
-pub(super) fn pick(field: Field, rng: &mut impl Rng) -> Option<usize> {
-    draw_where(field, rng, |index| field.admits(index))
+pub(super) fn pick(candidates: Candidates, rng: &mut impl Rng) -> Option<usize> {
+    draw_where(candidates, rng, |index| candidates.admits(index))
 }
 
 /// Draws until `wanted` holds. It finds a backend if there is one, however few are wanted.
 #[inline]
 pub(super) fn draw_where(
-    field: Field,
+    candidates: Candidates,
     rng: &mut impl Rng,
     wanted: impl Fn(usize) -> bool,
 ) -> Option<usize> {
     for _ in 0..MISSES {
-        let index = field.draw(rng);
+        let index = candidates.draw(rng);
         if wanted(index) {
             return Some(index);
         }
     }
-    let mut rest = field.indices_from(field.tier().draw(rng));
+    let mut rest = candidates.indices_from(candidates.tier_index().draw(rng));
     rest.find(|&index| wanted(index))
 }

@@ -6,13 +6,24 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::backend::Gate;
 use crate::config;
 use crate::time::Time;
 
 /// Slow start raises a backend's weight in this many equal steps.
-pub(super) const RAMP_STEPS: u32 = 20;
+pub const RAMP_STEPS: u32 = 20;
 
+/// What a backend takes right now. It acts at once, while backend sets may lag.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Availability {
+    Unavailable,
+    Available,
+    /// One request, to show that it has recovered.
+    Trial,
+    /// Only what no other backend can take.
+    LastResort,
+}
+
+/// Where a backend stands, as `status` and the metrics show it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -43,12 +54,14 @@ impl State {
         }
     }
 
-    pub(super) fn gate(self) -> Gate {
+    pub(in crate::balance) fn availability(self) -> Availability {
         match self {
-            State::Up => Gate::Open,
-            State::Trial => Gate::Trial,
-            State::Ejected => Gate::LastResort,
-            State::Pending | State::Down | State::Drained | State::Removed => Gate::Shut,
+            State::Up => Availability::Available,
+            State::Trial => Availability::Trial,
+            State::Ejected => Availability::LastResort,
+            State::Pending | State::Down | State::Drained | State::Removed => {
+                Availability::Unavailable
+            }
         }
     }
 }
@@ -59,10 +72,10 @@ impl fmt::Display for State {
     }
 }
 
-pub(super) type Cause = Cow<'static, str>;
+pub type Cause = Cow<'static, str>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) enum Probed {
+pub enum Probed {
     /// The pool has no probes, or had none while this backend served.
     #[default]
     Assumed,
@@ -72,7 +85,7 @@ pub(super) enum Probed {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Breaker {
+pub enum Breaker {
     #[default]
     Closed,
     Open,
@@ -80,7 +93,7 @@ pub(super) enum Breaker {
 }
 
 #[derive(Default)]
-pub(super) struct Health {
+pub struct HealthState {
     /// Whether it is among the pool's members.
     pub listed: bool,
     pub probed: Probed,
@@ -103,7 +116,7 @@ pub(super) struct Health {
     pub finding: Cause,
 }
 
-impl Health {
+impl HealthState {
     pub fn state(&self) -> State {
         if !self.listed {
             return State::Removed;
@@ -120,7 +133,7 @@ impl Health {
         }
     }
 
-    pub fn inherit_drain(&mut self, old: &Health) {
+    pub fn inherit_drain(&mut self, old: &HealthState) {
         self.drained_by_file = old.drained_by_file;
         self.drained_by_hand = old.drained_by_hand;
     }
@@ -212,7 +225,7 @@ impl Health {
     }
 }
 
-pub(super) fn in_a_row(check: &str, what: impl fmt::Display, count: u32) -> Cause {
+pub fn in_a_row(check: &str, what: impl fmt::Display, count: u32) -> Cause {
     match count {
         1 => format!("{check}: {what}").into(),
         _ => format!("{check}: {what}, {count} in a row").into(),

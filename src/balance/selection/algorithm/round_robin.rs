@@ -4,25 +4,27 @@
 
 use foldhash::HashMap;
 
-use super::{Field, MISSES};
+use super::{Candidates, MISSES};
 
 /// Weights are scaled down if a cycle would be longer than this, or than this for each backend.
 const LONGEST_CYCLE: u64 = 1 << 17;
 const TURNS_EACH: u64 = 64;
 
 #[inline]
-pub(super) fn pick(field: Field, mut next_turn: impl FnMut() -> u64) -> Option<usize> {
-    let tier = field.tier();
+pub(super) fn pick(candidates: Candidates, mut next_turn: impl FnMut() -> u64) -> Option<usize> {
+    let tier = candidates.tier_index();
     let mut turn = 0;
     for _ in 0..MISSES {
         turn = next_turn();
         let index = tier.schedule[(turn % tier.schedule.len() as u64) as usize] as usize;
-        if field.admits(index) {
+        if candidates.admits(index) {
             return Some(index);
         }
     }
     let first = (turn / MISSES as u64 % tier.indices.len() as u64) as usize;
-    field.indices_from(first).find(|&index| field.admits(index))
+    candidates
+        .indices_from(first)
+        .find(|&index| candidates.admits(index))
 }
 
 /// Spaces each backend's turns evenly over the cycle, and staggers backends of equal weight.

@@ -12,8 +12,8 @@ use foldhash::fast::RandomState;
 use parking_lot::{Mutex, MutexGuard};
 use schnellru::{LruMap, UnlimitedCompact};
 
-use super::member::NameHash;
-use crate::config::Sticky;
+use crate::balance::backend::member::NameHash;
+use crate::config::{self, Sticky, StickyBy};
 use crate::time::Time;
 
 /// With this many, the default million entries fit just under a size at which the maps double.
@@ -23,47 +23,53 @@ const REPRESENTATIVE: usize = 256;
 /// The most that one sweep removes from a shard, so that no worker waits long for it.
 const SWEEP: usize = 1024;
 
-type Shard = LruMap<u64, Entry, UnlimitedCompact, RandomState>;
+type Shard = LruMap<u64, StickyEntry, UnlimitedCompact, RandomState>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub struct StickyEntry {
     pub backend: NameHash,
     pub used: Time,
 }
 
-impl Entry {
+impl StickyEntry {
     fn is_live(&self, ttl: Option<Duration>, now: Time) -> bool {
         now < self.used.deadline(ttl)
     }
 }
 
-pub(super) struct Table {
+pub struct StickyTable {
     shards: Box<[CachePadded<Mutex<Shard>>]>,
     len: CachePadded<AtomicUsize>,
 }
 
-impl Default for Table {
-    fn default() -> Table {
+impl Default for StickyTable {
+    fn default() -> StickyTable {
         let shard = |_| Mutex::new(empty_shard()).into();
-        Table {
+        StickyTable {
             shards: (0..SHARDS).map(shard).collect(),
             len: CachePadded::default(),
         }
     }
 }
 
+/// The sticky settings, if they ask for a table.
+pub fn table_rules(settings: &config::Pool) -> Option<&config::Sticky> {
+    let sticky = settings.sticky.as_ref();
+    sticky.filter(|sticky| matches!(sticky.by, StickyBy::Table(_)))
+}
+
 fn empty_shard() -> Shard {
     Shard::with_hasher(UnlimitedCompact, RandomState::default())
 }
 
-impl Table {
+impl StickyTable {
     pub fn len(&self) -> usize {
         self.len.load(Relaxed)
     }
 
     /// Holds the key's shard, so that a client's first requests agree on a backend.
-    pub fn lock(&self, key: u64) -> Slot<'_> {
-        Slot {
+    pub fn lock(&self, key: u64) -> LockedKey<'_> {
+        LockedKey {
             table: self,
             shard: self.shards[key as usize % SHARDS].lock(),
             key,
@@ -82,7 +88,7 @@ impl Table {
             if rules.is_none() {
                 *shard = empty_shard();
             }
-            let is_stale = |(_, entry): (&u64, &Entry)| !entry.is_live(ttl, now);
+            let is_stale = |(_, entry): (&u64, &StickyEntry)| !entry.is_live(ttl, now);
             while before - shard.len() < SWEEP && shard.peek_oldest().is_some_and(is_stale) {
                 shard.pop_oldest();
             }
@@ -94,7 +100,12 @@ impl Table {
     }
 
     /// Visits the live entries, each shard's oldest first.
-    pub fn for_each(&self, ttl: Option<Duration>, now: Time, mut visit: impl FnMut(u64, Entry)) {
+    pub fn for_each(
+        &self,
+        ttl: Option<Duration>,
+        now: Time,
+        mut visit: impl FnMut(u64, StickyEntry),
+    ) {
         for shard in &self.shards {
             let copy: Vec<_> = shard.lock().iter().map(|(&key, &e)| (key, e)).collect();
             let live = copy.into_iter().filter(|(_, e)| e.is_live(ttl, now));
@@ -120,13 +131,13 @@ impl Table {
 }
 
 /// One key's place in the table.
-pub(super) struct Slot<'a> {
-    table: &'a Table,
+pub struct LockedKey<'a> {
+    table: &'a StickyTable,
     shard: MutexGuard<'a, Shard>,
     key: u64,
 }
 
-impl Slot<'_> {
+impl LockedKey<'_> {
     /// The key's backend, without counting as a use.
     pub fn peek(&self, rules: &Sticky, now: Time) -> Option<NameHash> {
         let entry = self.shard.peek(&self.key)?;
@@ -142,7 +153,7 @@ impl Slot<'_> {
         })
     }
 
-    pub fn set(mut self, entry: Entry, rules: &Sticky) {
+    pub fn set(mut self, entry: StickyEntry, rules: &Sticky) {
         let before = self.shard.len();
         self.shard.insert(self.key, entry);
         if self.shard.len() == before || self.table.len.fetch_add(1, Relaxed) < rules.max_entries {
@@ -163,11 +174,11 @@ mod tests {
 
     #[test]
     fn a_million_entries_take_under_128_mib_while_they_turn_over() {
-        let (table, rules) = (Table::default(), Sticky::default());
+        let (table, rules) = (StickyTable::default(), Sticky::default());
         let backend = NameHash::of("a");
         for key in 0..1_200_000 {
             let used = Time::from_nanos(key);
-            table.lock(key).set(Entry { backend, used }, &rules);
+            table.lock(key).set(StickyEntry { backend, used }, &rules);
         }
         let bytes: usize = table.shards.iter().map(|s| s.lock().memory_usage()).sum();
         assert_eq!(table.len(), 1_000_000);

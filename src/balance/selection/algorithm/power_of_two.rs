@@ -5,39 +5,41 @@
 use rand::Rng;
 use smallvec::SmallVec;
 
-use super::{Field, random};
+use super::{Candidates, random};
 
 /// Past this many choices, rivals are taken in a row from a random place, which keeps them distinct
 /// at no cost.
 const MOST_DRAWS: usize = 16;
 
 #[inline]
-pub(super) fn pick(field: Field, choices: usize, rng: &mut impl Rng) -> Option<usize> {
-    let is_idle = |index| field.seat(index).backend.load() == 0;
-    best_of(field, choices, rng, is_idle, |a, b| field.is_lighter(a, b))
+pub(super) fn pick(candidates: Candidates, choices: usize, rng: &mut impl Rng) -> Option<usize> {
+    let is_idle = |index| candidates.entry(index).backend.load() == 0;
+    best_of(candidates, choices, rng, is_idle, |a, b| {
+        candidates.is_lighter(a, b)
+    })
 }
 
 /// Draws up to `choices` backends with room, and stops early at one that is `unbeatable`.
 #[inline]
 pub(super) fn best_of(
-    field: Field,
+    candidates: Candidates,
     choices: usize,
     rng: &mut impl Rng,
     unbeatable: impl Fn(usize) -> bool,
     is_better: impl Fn(usize, usize) -> bool,
 ) -> Option<usize> {
-    let mut best = random::pick(field, rng)?;
+    let mut best = random::pick(candidates, rng)?;
     if choices > MOST_DRAWS {
-        let others = field.indices_from(field.tier().draw(rng));
-        let rivals = others.filter(|&index| index != best && field.admits(index));
+        let others = candidates.indices_from(candidates.tier_index().draw(rng));
+        let rivals = others.filter(|&index| index != best && candidates.admits(index));
         let better = |best, rival| if is_better(rival, best) { rival } else { best };
         return Some(rivals.take(choices - 1).fold(best, better));
     }
     let mut drawn = SmallVec::<[usize; MOST_DRAWS]>::new();
     drawn.push(best);
-    while drawn.len() < choices.min(field.tier().indices.len()) && !unbeatable(best) {
-        let is_new = |index| !drawn.contains(&index) && field.admits(index);
-        let Some(rival) = random::draw_where(field, rng, is_new) else {
+    while drawn.len() < choices.min(candidates.tier_index().indices.len()) && !unbeatable(best) {
+        let is_new = |index| !drawn.contains(&index) && candidates.admits(index);
+        let Some(rival) = random::draw_where(candidates, rng, is_new) else {
             break;
         };
         drawn.push(rival);

@@ -1,0 +1,139 @@
+//! Health: every change of a backend's state, from probes, real work and the operator.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::backend::Backend;
+use super::backend::health::{Breaker, Cause, HealthState, State};
+use super::backend::member::Member;
+use super::selection::backend_set::{BackendSet, WeightedBackend};
+use super::selection::layout::Layout;
+use crate::time::Time;
+
+/// A backend set is rebuilt at once when one in this many of its serving backends has changed, and
+/// otherwise at the next tick. A wave of changes in a large pool then costs linear time.
+const REBUILD_SHARE: usize = 64;
+
+/// A pool's members and their health, from which each backend set is made.
+pub(super) struct HealthTracker {
+    pub layout: Arc<Layout>,
+    /// In the order of the layout's members.
+    pub backends: Vec<Arc<Backend>>,
+    /// No longer members, and perhaps still at work.
+    pub removed: Vec<Arc<Backend>>,
+    /// What the operator last said of a configured entry. It covers records that DNS adds later.
+    pub drained_by_hand: BTreeMap<String, bool>,
+    /// How many backends are up.
+    pub up: usize,
+    /// Changes of state that the backend set does not show yet.
+    unpublished: usize,
+    /// When an ejection next ends, or slow start next takes a step.
+    due: Time,
+}
+
+impl HealthTracker {
+    pub fn new(layout: Arc<Layout>) -> HealthTracker {
+        HealthTracker {
+            layout,
+            backends: Vec::new(),
+            removed: Vec::new(),
+            drained_by_hand: BTreeMap::new(),
+            up: 0,
+            unpublished: 0,
+            due: Time::NEVER,
+        }
+    }
+
+    /// Whether a new backend set would differ from the last.
+    pub fn is_outdated(&self, now: Time) -> bool {
+        self.unpublished > 0 || now >= self.due
+    }
+
+    /// Whether so much has changed that a new backend set cannot wait for the tick.
+    pub fn is_far_outdated(&self) -> bool {
+        self.unpublished > 0 && self.unpublished * REBUILD_SHARE >= self.up
+    }
+
+    /// Edits a backend's health. If its state changes, that takes effect and is logged, here alone.
+    pub fn change(
+        &mut self,
+        backend: &Backend,
+        now: Time,
+        edit: impl FnOnce(&mut HealthState) -> Option<Cause>,
+    ) {
+        let mut health = backend.health.lock();
+        let before = health.state();
+        let cause = edit(&mut health);
+        let state = health.state();
+        if state == before {
+            return;
+        }
+        backend.set_availability(state.availability());
+        health.since = now;
+        health.cause = match state {
+            State::Down | State::Ejected => health.finding.clone(),
+            _ => cause.unwrap_or_default(),
+        };
+        health.warming = state == State::Up && self.up > 0 && !health.awaited;
+        health.awaited &= state == State::Pending;
+        if state == State::Up {
+            backend.faults_in_row.store(0, Relaxed);
+            backend.errors_in_row.store(0, Relaxed);
+        }
+        backend.latency.forget();
+        self.up = self.up + usize::from(state == State::Up) - usize::from(before == State::Up);
+        self.unpublished += 1;
+
+        let (pool, cause) = (&self.layout.settings.name, &*health.cause);
+        let backend = backend.name();
+        match (before, state) {
+            (_, State::Down | State::Ejected) => {
+                tracing::warn!(%pool, %backend, cause, "backend is {state}");
+            }
+            // A reload reports the members that it adds and removes.
+            (State::Removed, _) | (_, State::Removed) => {
+                tracing::debug!(%pool, %backend, cause, "backend is {state}");
+            }
+            _ => tracing::info!(%pool, %backend, cause, "backend is {state}"),
+        }
+    }
+
+    /// Ends the ejections that are over, and lists who takes work now.
+    pub fn backend_set(&mut self, now: Time) -> BackendSet {
+        let layout = self.layout.clone();
+        let backends = self.backends.clone();
+        self.due = Time::NEVER;
+        let entry = |(backend, member): (Arc<Backend>, &Arc<Member>)| {
+            self.change(&backend, now, |health| {
+                (health.breaker == Breaker::Open && now >= health.ejected_until).then(|| {
+                    health.breaker = Breaker::HalfOpen;
+                    "passive: the ejection is over, and one request decides".into()
+                })
+            });
+            let mut health = backend.health.lock();
+            let (step, next_step) = health.ramp(layout.settings.slow_start, now);
+            self.due = self.due.min(next_step);
+            if health.breaker == Breaker::Open {
+                self.due = self.due.min(health.ejected_until);
+            }
+            let state = health.state();
+            let awaited = health.awaited || (state == State::Pending && self.up == 0);
+            drop(health);
+            WeightedBackend {
+                backend,
+                weight: member.weight * step,
+                state,
+                backup: member.backup,
+                awaited,
+            }
+        };
+        let entries = backends
+            .into_iter()
+            .zip(&layout.members)
+            .map(entry)
+            .collect();
+        self.unpublished = 0;
+        BackendSet::new(layout, entries)
+    }
+}

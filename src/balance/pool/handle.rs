@@ -1,0 +1,133 @@
+//! A worker's way into a pool. The usual request takes no lock here, and allocates nothing.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+
+use rand::Rng;
+
+use super::Pool;
+use crate::balance::admission::Acquired;
+use crate::balance::request::{Request, Tried};
+use crate::balance::selection::algorithm::Candidates;
+use crate::balance::selection::backend_set::{BackendSet, Tier};
+use crate::balance::selection::choice::FreeSlots;
+use crate::balance::selection::{Attempt, deadline_passed};
+use crate::failure::Reason;
+use crate::time::Time;
+
+/// Requests are added to the pool's count in batches of this many.
+const BATCH: u64 = 32;
+
+/// Belongs to one thread, and follows the pool through reloads by itself.
+pub struct Handle {
+    pool: Arc<Pool>,
+    set: RefCell<Arc<BackendSet>>,
+    version: Cell<u64>,
+    uncounted_requests: Cell<u64>,
+}
+
+impl Handle {
+    pub fn new(pool: Arc<Pool>) -> Handle {
+        Handle {
+            version: Cell::new(pool.selector.version.load(Acquire)),
+            set: RefCell::new(pool.selector.set.load_full()),
+            uncounted_requests: Cell::new(0),
+            pool,
+        }
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    #[inline]
+    pub fn acquire(&self, request: &Request, now: Time, rng: &mut impl Rng) -> Acquired {
+        if now >= request.deadline {
+            return Acquired::Refused(deadline_passed());
+        }
+        if request.tried.is_empty() {
+            self.uncounted_requests.update(|count| count + 1);
+            if self.uncounted_requests.get() >= BATCH {
+                self.count_requests();
+            }
+        }
+        let set = self.set();
+        let keys = request.keys(&set.layout.settings);
+        if self.pool.shared.waiting.load(SeqCst) == 0 {
+            let attempt = Attempt {
+                keys,
+                tried: request.tried,
+                room: FreeSlots::Unknown,
+                now,
+            };
+            if let Ok(lease) = self.pool.selector.place(&set, attempt, rng) {
+                return Acquired::Lease(lease);
+            }
+        }
+        match self.pool.admission.enqueue(request, keys, now) {
+            Acquired::Refused(failure) if failure.reason == Reason::NoBackend => {
+                // A reload may have shut the old backends and not yet listed the new: let it finish.
+                drop(self.pool.health.lock());
+                self.pool.admission.enqueue(request, keys, now)
+            }
+            acquired => acquired,
+        }
+    }
+
+    /// Whether `retries` and the budget allow another attempt after those `tried`. A yes is spent.
+    ///
+    /// A refused connection cost the pool nothing, so it moves on for free while some other
+    /// backend is known to work. With every backend failing, none is, and the budget holds.
+    pub fn try_retry(&self, tried: &Tried, now: Time) -> bool {
+        let set = self.set();
+        let rules = &set.layout.settings.retry;
+        if tried.len() > rules.retries as usize {
+            return false;
+        }
+        let has_working_backend = |tier| {
+            let candidates = Candidates {
+                set: &set,
+                tier,
+                avoid: Some(tried),
+            };
+            let works = |index| candidates.entry(index).backend.faults_in_row.load(Relaxed) == 0;
+            candidates
+                .indices_from(0)
+                .any(|i| candidates.includes(i) && works(i))
+        };
+        let mut tiers = [Tier::Primary, Tier::Backup].into_iter();
+        if tried.last_refused() && tiers.any(has_working_backend) {
+            return true;
+        }
+        self.count_requests();
+        self.pool.settle_budget(rules.budget, now).spend()
+    }
+
+    /// Lets go of an outdated backend set, and so of its ring. For a worker that may get no traffic.
+    #[inline]
+    pub fn refresh(&self) {
+        let version = self.pool.selector.version.load(Acquire);
+        if version != self.version.get() {
+            self.version.set(version);
+            self.set.replace(self.pool.selector.set.load_full());
+        }
+    }
+
+    #[inline]
+    fn set(&self) -> Ref<'_, Arc<BackendSet>> {
+        self.refresh();
+        self.set.borrow()
+    }
+
+    fn count_requests(&self) {
+        let count = self.uncounted_requests.take();
+        self.pool.requests.fetch_add(count, Relaxed);
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.count_requests();
+    }
+}

@@ -1,0 +1,233 @@
+//! A pool: selection, health and admission joined into what the rest of the program holds.
+
+pub mod explain;
+pub mod handle;
+pub mod reconcile;
+pub mod report;
+pub mod saved;
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Mutex, MutexGuard};
+
+use self::handle::Handle;
+use super::admission::AdmissionControl;
+use super::backend::Backend;
+use super::backend::health::{Breaker, Probed, State, in_a_row};
+use super::backend::member::Member;
+use super::backend::shared::{LeaseEvents, LeaseKind, PoolShared};
+use super::health::HealthTracker;
+use super::retry::budget::RetryBudget;
+use super::selection::Selector;
+use super::selection::layout::Layout;
+use super::selection::sticky::{StickyEntry, table_rules};
+use crate::config;
+use crate::time::Time;
+
+/// How often [`Pool::tick`] should be called.
+pub const TICK: Duration = Duration::from_millis(100);
+
+/// One pool's live state, which all workers share. Kept across reloads.
+pub struct Pool {
+    selector: Arc<Selector>,
+    health: Mutex<HealthTracker>,
+    admission: Arc<AdmissionControl>,
+    shared: Arc<PoolShared>,
+    /// First attempts that the budget has not yet been credited with.
+    requests: CachePadded<AtomicU64>,
+    budget: Mutex<RetryBudget>,
+}
+
+impl Pool {
+    pub fn new(settings: Arc<config::Pool>, members: Vec<Member>, now: Time) -> Arc<Pool> {
+        let pool = Pool::empty(settings.clone(), now);
+        pool.reconcile(settings, members, now);
+        pool
+    }
+
+    /// A pool with no members, until something is committed to it.
+    pub fn empty(settings: Arc<config::Pool>, now: Time) -> Arc<Pool> {
+        let layout = Arc::new(Layout::new(settings, Vec::new(), None));
+        let selector = Arc::new(Selector::new(layout.clone()));
+        Arc::new_cyclic(|pool: &Weak<Pool>| {
+            let shared = Arc::new(PoolShared::new(pool.clone()));
+            Pool {
+                admission: Arc::new(AdmissionControl::new(selector.clone(), shared.clone(), now)),
+                health: Mutex::new(HealthTracker::new(layout)),
+                requests: CachePadded::default(),
+                budget: Mutex::new(RetryBudget::new(now)),
+                selector,
+                shared,
+            }
+        })
+    }
+
+    pub fn handle(self: &Arc<Pool>) -> Handle {
+        Handle::new(self.clone())
+    }
+
+    pub fn settings(&self) -> Arc<config::Pool> {
+        self.selector.set.load().layout.settings.clone()
+    }
+
+    /// The current members. One that a reload leaves at its address stays the same `Arc`.
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        self.health.lock().backends.clone()
+    }
+
+    /// Moves what only time moves: ejections, slow start, sticky entries. Call it every [`TICK`].
+    pub fn tick(&self, now: Time) {
+        let mut tracker = self.health.lock();
+        tracker.removed.retain(|backend| backend.active() > 0);
+        let settings = tracker.layout.settings.clone();
+        if tracker.is_outdated(now) {
+            self.publish(&mut tracker, now);
+        }
+        drop(tracker);
+        self.selector.sticky.sweep(table_rules(&settings), now);
+        drop(self.settle_budget(settings.retry.budget, now));
+        self.admission.tick(now);
+    }
+
+    /// Takes a probe's result: a pass, or what was wrong. Returns true if `close_on_down` has cut
+    /// the backend's leases, whose holders must then be woken to see it.
+    pub fn probed(&self, backend: &Backend, result: Result<(), &str>, now: Time) -> bool {
+        let mut tracker = self.health.lock();
+        let settings = tracker.layout.settings.clone();
+        let Some(rules) = &settings.health else {
+            return false;
+        };
+        let mut fell = false;
+        tracker.change(backend, now, |health| {
+            let cause = health.probe(result, rules)?;
+            fell = health.probed == Probed::Failing;
+            Some(cause)
+        });
+        let cut = fell && rules.close_on_down;
+        if cut {
+            backend.cuts.fetch_add(1, SeqCst);
+        }
+        self.publish_soon(&mut tracker, now);
+        cut
+    }
+
+    /// Drains or enables the backends that answer to `name`, now or once DNS gives them. Returns
+    /// those that there are, or `None` if the pool has no such name.
+    pub fn set_drained(&self, name: &str, drained: bool, now: Time) -> Option<Vec<Arc<Backend>>> {
+        let mut tracker = self.health.lock();
+        let mut named = tracker.backends.clone();
+        named.retain(|backend| backend.member.answers_to(name));
+        let entries = &tracker.layout.settings.backends;
+        if entries.iter().any(|entry| entry.name == name) {
+            tracker.drained_by_hand.insert(name.into(), drained);
+        } else if named.is_empty() {
+            return None;
+        }
+        let cause = match drained {
+            true => "drained by command",
+            false => "enabled by command",
+        };
+        for backend in &named {
+            tracker.change(backend, now, |health| {
+                health.drained_by_hand = Some(drained);
+                Some(cause.into())
+            });
+        }
+        self.publish(&mut tracker, now);
+        Some(named)
+    }
+
+    /// Whether none of the backends that answer to `name` may be given work.
+    pub fn is_drained(&self, name: &str) -> bool {
+        let tracker = self.health.lock();
+        let mut named = tracker
+            .backends
+            .iter()
+            .filter(|it| it.member.answers_to(name));
+        named.all(|backend| backend.state() == State::Drained)
+    }
+
+    /// The work in flight on the backends that answer to `name`, or `None` if none does.
+    pub fn active_on(&self, name: &str) -> Option<u64> {
+        let tracker = self.health.lock();
+        let all = tracker.backends.iter().chain(&tracker.removed);
+        all.filter(|backend| backend.member.answers_to(name))
+            .map(|backend| u64::from(backend.active()))
+            .reduce(|a, b| a + b)
+    }
+
+    fn settle_budget(&self, fraction: f64, now: Time) -> MutexGuard<'_, RetryBudget> {
+        let mut budget = self.budget.lock();
+        budget.settle(self.requests.swap(0, Relaxed), fraction, now);
+        budget
+    }
+
+    fn publish_soon(&self, tracker: &mut HealthTracker, now: Time) {
+        if tracker.is_far_outdated() {
+            self.publish(tracker, now);
+        }
+    }
+
+    fn publish(&self, tracker: &mut HealthTracker, now: Time) {
+        self.selector.publish(tracker.backend_set(now));
+        self.admission.reconsider_waiters(now);
+    }
+}
+
+impl LeaseEvents for Pool {
+    fn offer(&self, backend: &Backend, free: &dyn Fn()) {
+        self.admission.offer(backend, free);
+    }
+
+    fn blame(
+        &self,
+        backend: &Backend,
+        kind: LeaseKind,
+        what: fmt::Arguments,
+        in_row: u32,
+        now: Time,
+    ) {
+        let settings = self.settings();
+        let rules = &settings.passive;
+        if rules.failures == 0 || (kind != LeaseKind::Trial && in_row < rules.failures) {
+            return;
+        }
+        let mut tracker = self.health.lock();
+        let others_are_up = tracker.up > 1;
+        tracker.change(backend, now, |health| {
+            let cause = match (health.state(), kind) {
+                (State::Up, _) if others_are_up => in_a_row("passive", what, in_row),
+                (State::Trial, LeaseKind::Trial) => in_a_row("trial request", what, 1),
+                _ => return None,
+            };
+            let length = humantime::format_duration(health.eject(rules, now));
+            health.finding = format!("{cause}; out for {length}").into();
+            None
+        });
+        self.publish_soon(&mut tracker, now);
+    }
+
+    fn recover(&self, backend: &Backend, now: Time) {
+        let mut tracker = self.health.lock();
+        tracker.change(backend, now, |health| {
+            health.breaker = Breaker::Closed;
+            Some("trial request: served".into())
+        });
+        self.publish_soon(&mut tracker, now);
+    }
+
+    fn move_entry(&self, key: u64, to: &Backend, now: Time) {
+        if let Some(rules) = table_rules(&self.settings()) {
+            let (backend, used) = (to.name_hash, now);
+            self.selector
+                .sticky
+                .lock(key)
+                .set(StickyEntry { backend, used }, rules);
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! What limits and times further attempts.
+
+pub mod budget;

@@ -1,0 +1,46 @@
+//! A key's backend: the one it is pinned to, or the nearest on the ring.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Candidates;
+use crate::balance::selection::backend_set::BackendSet;
+use crate::balance::selection::ring::mix;
+
+/// The backend that `pin` gives the key, if it is `wanted`. A name's DNS records share its keys.
+#[inline]
+pub fn pinned(set: &BackendSet, key: u64, wanted: impl Fn(usize) -> bool) -> Option<usize> {
+    let layout = &set.layout;
+    let group = layout.pins.get(&key)?.iter().copied();
+    let affinity = |&index: &usize| mix(set.entries[index].backend.name_hash.0, key);
+    group.filter(|&index| wanted(index)).max_by_key(affinity)
+}
+
+/// The nearest backend that is `wanted`. Some backend should be, or the search is long.
+#[inline]
+pub fn nearest(set: &BackendSet, key: u64, wanted: impl Fn(usize) -> bool) -> Option<usize> {
+    let layout = &set.layout;
+    let weight = |rank: usize| {
+        let index = layout.ranked[rank] as usize;
+        wanted(index).then(|| set.entries[index].weight)
+    };
+    let rank = layout.ring.as_ref()?.nearest(key, set.heaviest, weight)?;
+    Some(layout.ranked[rank] as usize)
+}
+
+/// The nearest backend with room that holds less than `factor` times its share of the pool's work.
+pub fn bounded(candidates: Candidates, key: u64, factor: f64) -> Option<usize> {
+    let admits = |index| candidates.admits(index);
+    let with_room = candidates.indices_from(0).find(|&index| admits(index))?;
+    let shared = &candidates.entry(with_room).backend.shared;
+    let in_flight = shared.in_flight.load(Relaxed) + 1;
+    let per_weight = factor * in_flight as f64 / candidates.tier_index().total_weight as f64;
+    let within_bound = |index| {
+        let entry = candidates.entry(index);
+        f64::from(entry.backend.active()) < per_weight * f64::from(entry.weight) && admits(index)
+    };
+    // All can be over the bound when the lightest ones have been tried or are full.
+    match candidates.indices_from(0).any(within_bound) {
+        true => nearest(candidates.set, key, within_bound).or(Some(with_room)),
+        false => nearest(candidates.set, key, admits),
+    }
+}

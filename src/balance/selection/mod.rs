@@ -1,0 +1,154 @@
+//! Selection: which backend an attempt goes to, by stickiness, pins and the algorithm.
+
+pub mod algorithm;
+pub mod backend_set;
+pub mod choice;
+pub mod layout;
+pub mod ring;
+pub mod sticky;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use arc_swap::ArcSwap;
+use crossbeam_utils::CachePadded;
+use rand::Rng;
+
+use self::backend_set::{BackendSet, Tier};
+use self::choice::{Choice, FreeSlots, Selection, WaitFor};
+use self::layout::Layout;
+use self::sticky::{StickyEntry, StickyTable};
+use super::lease::Lease;
+use super::request::{HashedKeys, StickyKey, Tried};
+use crate::failure::{Failure, Reason};
+use crate::time::Time;
+
+/// One request as selection sees it, at one moment.
+#[derive(Clone, Copy)]
+pub(super) struct Attempt<'a> {
+    pub keys: HashedKeys,
+    pub tried: &'a Tried,
+    pub room: FreeSlots,
+    pub now: Time,
+}
+
+impl<'a> Attempt<'a> {
+    #[inline]
+    pub fn selection(&self, set: &'a BackendSet, home: Option<usize>) -> Selection<'a> {
+        Selection {
+            set,
+            ring_key: self.keys.ring.filter(|_| set.layout.ring.is_some()),
+            home,
+            tried: self.tried,
+            room: self.room,
+            now: self.now,
+        }
+    }
+}
+
+/// A lease, or what to wait for, or `None` if there is nobody to wait for.
+pub(super) type Placed = Result<Lease, Option<WaitFor>>;
+
+/// A pool's state for selection, which all workers share.
+pub(super) struct Selector {
+    pub set: ArcSwap<BackendSet>,
+    /// Rises after each new backend set, so that a handle checks one word.
+    pub version: AtomicU64,
+    pub sticky: StickyTable,
+    /// The next turn of round-robin.
+    pub rotation: CachePadded<AtomicU64>,
+}
+
+impl Selector {
+    pub fn new(layout: Arc<Layout>) -> Selector {
+        Selector {
+            set: ArcSwap::from_pointee(BackendSet::new(layout, Box::default())),
+            version: AtomicU64::new(0),
+            sticky: StickyTable::default(),
+            rotation: CachePadded::default(),
+        }
+    }
+
+    pub fn publish(&self, set: BackendSet) {
+        self.set.store(Arc::new(set));
+        self.version.fetch_add(1, Release);
+    }
+
+    /// Chooses a backend, takes a slot on it, and sees to stickiness.
+    ///
+    /// A client moves at once if its backend is unusable or gone. If that refused the connection,
+    /// it moves when another has served it. After any other failure it stays.
+    #[inline]
+    pub(super) fn place(&self, set: &BackendSet, attempt: Attempt, rng: &mut impl Rng) -> Placed {
+        let Attempt { tried, now, .. } = attempt;
+        let layout = &*set.layout;
+        let (Some(key), Some(rules)) = (attempt.keys.sticky, &layout.settings.sticky) else {
+            return Ok(self.claim(attempt.selection(set, None), rng)?.0);
+        };
+        let id = |index: usize| set.entries[index].backend.id();
+        match key {
+            StickyKey::Table(key) => {
+                let mut slot = self.sticky.lock(key);
+                let entry = slot.touch(rules, now);
+                let home = entry.and_then(|name| layout.by_name.get(&name).copied());
+                let (mut lease, index) = self.claim(attempt.selection(set, home), rng)?;
+                match home {
+                    Some(home) if home == index => {}
+                    Some(home) if tried.refused_by(id(home)) => lease.move_entry(key),
+                    Some(home) if tried.contains(id(home)) => {}
+                    _ => {
+                        let backend = lease.backend().name_hash;
+                        slot.set(StickyEntry { backend, used: now }, rules);
+                    }
+                }
+                Ok(lease)
+            }
+            StickyKey::Cookie(token) => {
+                let home = token.and_then(|token| layout.by_token.get(&token).copied());
+                let (mut lease, index) = self.claim(attempt.selection(set, home), rng)?;
+                let stays = |&home: &usize| tried.contains(id(home)) && !tried.refused_by(id(home));
+                let owner = home.filter(stays).unwrap_or(index);
+                if let Some(&token) = layout.tokens.get(owner) {
+                    lease.give_cookie(token, Some(owner) != home);
+                }
+                Ok(lease)
+            }
+        }
+    }
+
+    #[inline]
+    fn claim(
+        &self,
+        selection: Selection,
+        rng: &mut impl Rng,
+    ) -> Result<(Lease, usize), Option<WaitFor>> {
+        // A claim fails only because another thread's succeeded, or a backend has just left.
+        loop {
+            match selection.choose(|| self.rotation.fetch_add(1, Relaxed), rng) {
+                Choice::Take(index, tier) => {
+                    let (set, backend) = (selection.set, &selection.set.entries[index].backend);
+                    if let Some(lease) =
+                        Lease::claim(backend, &set.layout.settings, tier == Tier::LastResort)
+                    {
+                        return Ok((lease, index));
+                    }
+                }
+                Choice::Wait(lane) => return Err(Some(lane)),
+                Choice::Nobody => return Err(None),
+            }
+        }
+    }
+}
+
+pub(super) fn deadline_passed() -> Failure {
+    Failure::new(Reason::Deadline, "it passed before a backend was free")
+}
+
+pub(super) fn no_backend(set: &BackendSet) -> Failure {
+    let cause = match set.entries.is_empty() {
+        true => "no backend's name has resolved",
+        false => "every backend is down or drained",
+    };
+    Failure::new(Reason::NoBackend, cause)
+}
