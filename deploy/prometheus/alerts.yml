@@ -3,6 +3,40 @@
 groups:
   - name: evenkeel
     rules:
+      # A series of requests or failures appears with its first count, which increase() cannot see.
+      # So a new series counts whole, unless it only seems new because Prometheus was not scraping.
+      - record: evenkeel:unscraped:5m_ago
+        expr: time() - process_start_time_seconds{job="evenkeel"} > 300 unless on (job, instance) evenkeel_build_info offset 5m
+
+      - record: evenkeel:requests:increase5m
+        expr: |
+          sum without (route) (
+            (evenkeel_requests_total unless evenkeel_requests_total offset 5m
+              unless on (job, instance) evenkeel:unscraped:5m_ago)
+            or increase(evenkeel_requests_total[5m]))
+
+      - record: evenkeel:failures:increase5m
+        expr: |
+          (evenkeel_failures_total unless evenkeel_failures_total offset 5m
+            unless on (job, instance) evenkeel:unscraped:5m_ago)
+          or increase(evenkeel_failures_total[5m])
+
+      # A gRPC call fails with status 200, and TCP has no status. So errors are the 5xx replies or the
+      # failures that are not the client's own, whichever are more.
+      - record: evenkeel:5xx:increase5m
+        expr: sum without (code) (evenkeel:requests:increase5m{code=~"5.."})
+
+      - record: evenkeel:faults:increase5m
+        expr: |
+          sum without (pool, reason)
+            (evenkeel:failures:increase5m{reason!~"no_route|bad_request|client_.*|.*_too_large|rate_limited"})
+
+      - record: evenkeel:errors:increase5m
+        expr: evenkeel:faults:increase5m > evenkeel:5xx:increase5m or evenkeel:5xx:increase5m or evenkeel:faults:increase5m
+
+      - record: evenkeel:work:increase5m
+        expr: sum without (code) (evenkeel:requests:increase5m) or increase(evenkeel_connections_total[5m])
+
       - alert: EvenkeelDown
         expr: up{job="evenkeel"} == 0
         for: 1m
@@ -25,14 +59,29 @@ groups:
         annotations:
           summary: "Backend {{ $labels.backend }} of pool {{ $labels.pool }} is down"
 
-      - alert: EvenkeelManyErrors
+      - alert: EvenkeelErrors
         expr: |
-          sum without (route, code) (rate(evenkeel_requests_total{code=~"5.."}[5m]))
-            / sum without (route, code) (rate(evenkeel_requests_total[5m])) > 0.05
+          evenkeel:errors:increase5m >= 100
+            or (evenkeel:errors:increase5m > 0 unless evenkeel:errors:increase5m <= 0.05 * evenkeel:work:increase5m)
+        labels: { severity: warning }
+        annotations:
+          summary: "Frontend {{ $labels.frontend }} has failed {{ $value | humanize }} times in five minutes"
+
+      - alert: EvenkeelManyErrors
+        expr: evenkeel:5xx:increase5m / evenkeel:work:increase5m > 0.05
         for: 5m
         labels: { severity: critical }
         annotations:
           summary: "Frontend {{ $labels.frontend }} answers {{ $value | humanizePercentage }} of requests with 5xx"
+
+      - alert: EvenkeelManyFailures
+        expr: |
+          evenkeel:faults:increase5m / evenkeel:work:increase5m > 0.05
+            unless evenkeel:5xx:increase5m / evenkeel:work:increase5m > 0.05
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Frontend {{ $labels.frontend }} fails {{ $value | humanizePercentage }} of its work"
 
       - alert: EvenkeelOverloaded
         expr: |
@@ -44,9 +93,7 @@ groups:
           summary: "Pool {{ $labels.pool }} is refusing work for want of capacity"
 
       - alert: EvenkeelOutOfResources
-        expr: |
-          sum without (frontend, pool, reason)
-            (rate(evenkeel_failures_total{reason="local_resources"}[5m])) > 0
+        expr: sum without (frontend, pool, reason) (evenkeel:failures:increase5m{reason="local_resources"}) > 0
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has run out of descriptors, ports or memory"

@@ -120,3 +120,54 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: lb, log: access }
             exp_annotations: { summary: 'lb is dropping lines of its access log' }
+
+  # All in one burst, between two scrapes.
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_requests_total{instance="lb", frontend="web", route="api", code="200"}'
+        values: 0+60000x30
+      - series: 'evenkeel_failures_total{instance="lb", frontend="web", pool="app", reason="local_resources"}'
+        values: _x10 500x20
+      - series: 'evenkeel_failures_total{instance="lb", frontend="web", pool="app", reason="client_gone"}'
+        values: 0+600x30
+    alert_rule_test:
+      - { alertname: EvenkeelErrors, eval_time: 9m }
+      - alertname: EvenkeelErrors
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lb, frontend: web }
+            exp_annotations: { summary: 'Frontend web has failed 500 times in five minutes' }
+      - alertname: EvenkeelOutOfResources
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: lb }
+            exp_annotations: { summary: 'lb has run out of descriptors, ports or memory' }
+      - { alertname: EvenkeelErrors, eval_time: 16m }
+
+  # Failed gRPC calls have status 200.
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_requests_total{frontend="grpc", route="default", code="200"}'
+        values: 0+60x30
+      - series: 'evenkeel_failures_total{frontend="grpc", pool="app", reason="connect_failed"}'
+        values: _x10 30+30x20
+    alert_rule_test:
+      - { alertname: EvenkeelManyFailures, eval_time: 9m }
+      - alertname: EvenkeelManyFailures
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: critical, frontend: grpc }
+            exp_annotations: { summary: 'Frontend grpc fails 50% of its work' }
+
+  # Failures from long before the first scrape are not news.
+  - interval: 1m
+    input_series:
+      - series: 'process_start_time_seconds{job="evenkeel", instance="lb"}'
+        values: _x10 0x20
+      - series: 'evenkeel_build_info{job="evenkeel", instance="lb"}'
+        values: _x10 1x20
+      - series: 'evenkeel_failures_total{job="evenkeel", instance="lb", frontend="web", reason="shed"}'
+        values: _x10 500x20
+    alert_rule_test:
+      - { alertname: EvenkeelErrors, eval_time: 11m }
+      - { alertname: EvenkeelErrors, eval_time: 16m }

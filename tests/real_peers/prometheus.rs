@@ -60,6 +60,29 @@ async fn has_data(prometheus: SocketAddr, query: &str) -> bool {
     items(&data["result"]).any(|series| series["value"][1] != "NaN")
 }
 
+/// Prometheus on `port`, with the alert rules.
+async fn scrape(proxy: &Proxy, port: &Port) -> (Program, Folder) {
+    let rules = deployed("prometheus/alerts.yml");
+    let settings = format!(
+        "global: {{ scrape_interval: 1s, evaluation_interval: 1s }}\nrule_files: [{rules:?}]\n\
+         scrape_configs: [{{ job_name: evenkeel, static_configs: [{{ targets: ['{}'] }}] }}]\n",
+        proxy.admin()
+    );
+    let folder = Folder::new().file("prometheus.yml", settings);
+    let prometheus = port.address();
+    let mut server = Program::start(
+        Command::new("prometheus")
+            .current_dir(folder.path("."))
+            .args([
+                "--config.file=prometheus.yml",
+                "--storage.tsdb.path=data",
+                &format!("--web.listen-address={prometheus}"),
+            ]),
+    );
+    server.wait_for_port(prometheus).await;
+    (server, folder)
+}
+
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
@@ -91,24 +114,7 @@ async fn the_alert_rules_pass_their_tests() {
 async fn every_panel_has_data_and_every_alert_reads_metrics_that_exist() {
     let (backend, closed, port) = (slow_backend(), Port::reserve(), Port::reserve());
     let proxy = proxy(&backend, &closed).await;
-    let rules = deployed("prometheus/alerts.yml");
-    let settings = format!(
-        "global: {{ scrape_interval: 1s, evaluation_interval: 1s }}\nrule_files: [{rules:?}]\n\
-         scrape_configs: [{{ job_name: evenkeel, static_configs: [{{ targets: ['{}'] }}] }}]\n",
-        proxy.admin()
-    );
-    let folder = Folder::new().file("prometheus.yml", settings);
-    let prometheus = port.address();
-    let mut server = Program::start(
-        Command::new("prometheus")
-            .current_dir(folder.path("."))
-            .args([
-                "--config.file=prometheus.yml",
-                "--storage.tsdb.path=data",
-                &format!("--web.listen-address={prometheus}"),
-            ]),
-    );
-    server.wait_for_port(prometheus).await;
+    let (_server, prometheus) = (scrape(&proxy, &port).await, port.address());
 
     let dashboard = std::fs::read(deployed("grafana/dashboard.json")).unwrap();
     let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();
@@ -162,6 +168,27 @@ async fn every_panel_has_data_and_every_alert_reads_metrics_that_exist() {
     eventually("the overload is noticed", async || {
         burst(&proxy).await;
         has_data(prometheus, overloaded).await
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn failed_grpc_calls_fire_an_alert_though_their_count_never_rises_again() {
+    let (closed, port) = (Port::reserve(), Port::reserve());
+    let config = Config::http([closed.address()]).pool("protocol = 'http2'\npassive.failures = 0");
+    let proxy = Proxy::start(config).await;
+    let call = request(
+        "POST",
+        "/a.B/C",
+        &[("content-type", "application/grpc")],
+        empty(),
+    );
+    assert_eq!(proxy.client(Http2).await.send(call).await.status, 200);
+    proxy.wait_for_metric("failures_total", 1).await;
+    let _server = scrape(&proxy, &port).await;
+    let firing = r#"ALERTS{alertname="EvenkeelErrors", alertstate="firing"}"#;
+    eventually("the alert fires", async || {
+        has_data(port.address(), firing).await
     })
     .await;
 }
