@@ -39,8 +39,10 @@ spec:
           ports:
             - { name: http, containerPort: 8080 }
             - { name: admin, containerPort: 9900 }
+          # Not /readyz, which fails from SIGTERM on. Kubernetes knows that the pod is terminating,
+          # and a node with no other pod sends to it through shutdown.delay only while this passes.
           readinessProbe:
-            httpGet: { path: /readyz, port: admin }
+            httpGet: { path: /livez, port: admin }
             periodSeconds: 2
             failureThreshold: 2
           livenessProbe:

@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::status::{Backend, Frontend, Pool, Status};
+use super::status::{BackendStatus, FrontendStatus, PoolStatus, Status};
 use crate::balance::State;
 
 /// Up to this many backends are seen at once, so they keep the order of the file.
-pub const GLANCE: usize = 20;
+pub const SHORT_LIST: usize = 20;
 
 /// In order of urgency.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tone {
     Bad,
-    Wary,
+    Warning,
     Good,
 }
 
@@ -44,7 +44,7 @@ pub const STATE: &str = "State";
 pub const SHARE: &str = "Share";
 const ADDRESS: &str = "Address";
 
-pub static FRONTEND_COLUMNS: [Column<Frontend>; 7] = [
+pub static FRONTEND_COLUMNS: [Column<FrontendStatus>; 7] = [
     text("Frontend", |it| it.name.clone()),
     text("Protocol", |it| {
         format!("{}{}", it.protocol, if it.tls { ", tls" } else { "" })
@@ -57,10 +57,13 @@ pub static FRONTEND_COLUMNS: [Column<Frontend>; 7] = [
         ByteSize(it.traffic.received_bytes).to_string()
     }),
     number("Sent", |it| ByteSize(it.traffic.sent_bytes).to_string()),
-    text("Listens on", |it| it.listen.join(", ")),
+    text("Listens on", |it| match it.removed {
+        true => "nothing: removed".into(),
+        false => it.listen.join(", "),
+    }),
 ];
 
-static BACKEND_COLUMNS: [Column<Backend>; 11] = [
+static BACKEND_COLUMNS: [Column<BackendStatus>; 11] = [
     text("Backend", |it| it.name.clone()),
     text(ADDRESS, |it| it.address.clone()),
     text(STATE, |it| it.state.to_string()),
@@ -108,15 +111,18 @@ impl Status {
     }
 }
 
-impl Pool {
+impl PoolStatus {
     /// Such as "2 of 3 up".
     pub(super) fn health(&self) -> (Tone, String) {
+        if self.removed {
+            return (Tone::Warning, "removed".into());
+        }
         let members = self.backends.iter().filter(|it| it.state != State::Removed);
         let up = members.clone().filter(|it| it.state == State::Up).count();
         let all = members.count();
         let tone = match up {
             0 => Tone::Bad,
-            _ if up < all => Tone::Wary,
+            _ if up < all => Tone::Warning,
             _ => Tone::Good,
         };
         (tone, format!("{up} of {all} up"))
@@ -143,7 +149,7 @@ impl Pool {
     }
 
     /// Addresses are left out where the names show them.
-    pub(super) fn columns(&self) -> Vec<&'static Column<Backend>> {
+    pub(super) fn columns(&self) -> Vec<&'static Column<BackendStatus>> {
         let shown = self
             .backends
             .iter()
@@ -155,21 +161,21 @@ impl Pool {
     }
 
     /// In a long list, trouble comes first.
-    pub(super) fn rows(&self) -> Vec<&Backend> {
+    pub(super) fn rows(&self) -> Vec<&BackendStatus> {
         let mut rows = Vec::from_iter(&self.backends);
-        if rows.len() > GLANCE {
+        if rows.len() > SHORT_LIST {
             rows.sort_by_key(|backend| backend.tone());
         }
         rows
     }
 }
 
-impl Backend {
+impl BackendStatus {
     pub(super) fn tone(&self) -> Tone {
         match self.state {
             State::Up => Tone::Good,
             State::Down | State::Ejected => Tone::Bad,
-            State::Pending | State::Trial | State::Drained | State::Removed => Tone::Wary,
+            State::Pending | State::Trial | State::Drained | State::Removed => Tone::Warning,
         }
     }
 }

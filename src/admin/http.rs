@@ -50,12 +50,12 @@ pub async fn serve(listener: TcpListener, state: Arc<State>) {
         if open.len() >= MAX_CONNECTIONS {
             open.remove(0).abort();
         }
-        let conversation = converse(socket, state.clone(), serving.subscribe());
-        open.push(tokio::spawn(conversation).abort_handle());
+        let connection = serve_connection(socket, state.clone(), serving.subscribe());
+        open.push(tokio::spawn(connection).abort_handle());
     }
 }
 
-async fn converse(socket: TcpStream, state: Arc<State>, mut serving: watch::Receiver<()>) {
+async fn serve_connection(socket: TcpStream, state: Arc<State>, mut serving: watch::Receiver<()>) {
     let service =
         service_fn(|request| async { Ok::<_, Infallible>(answer(request, &state).await) });
     let mut connection = http1::Builder::new()

@@ -6,8 +6,8 @@ use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::State;
+use super::state::Listing;
 use crate::balance::{self, BackendReport, PoolReport};
-use crate::net::clock;
 use crate::proxy::{FrontendPlan, PoolPlan};
 use crate::telemetry::{BUCKETS, Distribution};
 
@@ -64,12 +64,13 @@ families! {
 }
 
 pub fn scrape(state: &State) -> prometheus::Result<String> {
-    let (mut families, snapshot) = (Families::new(), state.snapshot());
-    snapshot
-        .frontends
-        .iter()
-        .for_each(|it| families.add_frontend(it));
-    snapshot.pools.iter().for_each(|it| families.add_pool(it));
+    let (mut families, subjects) = (Families::new(), state.subjects());
+    for (plan, listing) in &subjects.frontends {
+        families.add_frontend(plan, *listing);
+    }
+    for (plan, report, listing) in subjects.pools {
+        families.add_pool(&plan, report, listing);
+    }
     families.add_own(state);
     let mut families = families.finish();
     families.extend(process());
@@ -78,7 +79,7 @@ pub fn scrape(state: &State) -> prometheus::Result<String> {
 }
 
 impl Families {
-    fn add_frontend(&mut self, plan: &FrontendPlan) {
+    fn add_frontend(&mut self, plan: &FrontendPlan, listing: Listing) {
         let frontend = ("frontend", &*plan.settings.name);
         let traffic = plan.metrics.traffic();
         self.connections_active
@@ -104,7 +105,8 @@ impl Families {
             self.failures_total
                 .add(&[frontend, pool, ("reason", reason.name())], count as f64);
         }
-        let mut expiries = Vec::from_iter(plan.tls.iter().flat_map(|tls| tls.expiries()));
+        let served = plan.tls.iter().filter(|_| listing == Listing::Configured);
+        let mut expiries = Vec::from_iter(served.flat_map(|tls| tls.expiries()));
         expiries.sort();
         expiries.dedup_by(|a, b| a.0 == b.0);
         for (file, expiry) in expiries {
@@ -114,7 +116,7 @@ impl Families {
         }
     }
 
-    fn add_pool(&mut self, plan: &PoolPlan) {
+    fn add_pool(&mut self, plan: &PoolPlan, report: PoolReport, listing: Listing) {
         use balance::State::*;
         let pool = ("pool", &*plan.settings.name);
         let totals = plan.metrics.totals();
@@ -129,12 +131,18 @@ impl Families {
             queue_length,
             queue_oldest,
             sticky_entries,
-        } = plan.balance.report(clock::now());
+            ..
+        } = report;
         self.queue_length.add(&[pool], queue_length as f64);
         self.queue_oldest_seconds
             .add(&[pool], queue_oldest.as_secs_f64());
         self.sticky_entries.add(&[pool], sticky_entries as f64);
-        for state in [Up, Pending, Down, Ejected, Trial, Drained, Removed] {
+        let states: &[_] = match listing {
+            Listing::Configured => &[Up, Pending, Down, Ejected, Trial, Drained, Removed],
+            // With none up, it would look like a pool that is down.
+            Listing::Removed => &[Removed],
+        };
+        for &state in states {
             let count = backends.iter().filter(|it| it.state == state).count();
             self.backends
                 .add(&[pool, ("state", state.name())], count as f64);

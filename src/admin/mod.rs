@@ -6,6 +6,7 @@ mod explain;
 mod http;
 mod metrics;
 mod page;
+mod removed;
 mod shares;
 mod state;
 mod status;

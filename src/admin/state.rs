@@ -8,21 +8,38 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use super::removed::Removed;
 use super::shares::{self, Shares};
+use crate::balance::PoolReport;
 use crate::net::clock;
-use crate::proxy::Snapshot;
+use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
 use crate::telemetry::Logs;
 use crate::time::Time;
-use crate::upstream::dns::Problems;
+use crate::upstream::discovery::Problems;
 
+/// The running proxy as reports see it. The control thread writes it, and any thread reads it.
 pub struct State {
     snapshot: ArcSwap<Snapshot>,
+    /// Locked while `snapshot` is replaced, so that a report finds each name once.
+    removed: Mutex<Removed>,
     ready: AtomicBool,
     pub(super) started: Time,
     pub(super) reloads: Mutex<Reloads>,
     pub(super) shares: Shares,
     pub(super) logs: Logs,
-    pub(super) dns: Problems,
+    pub(super) problems: ArcSwap<Problems>,
+}
+
+/// What one report covers: all that is configured, then what is removed and still at work.
+pub(super) struct Subjects {
+    pub frontends: Vec<(Arc<FrontendPlan>, Listing)>,
+    pub pools: Vec<(Arc<PoolPlan>, PoolReport, Listing)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Listing {
+    Configured,
+    Removed,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -35,7 +52,7 @@ pub struct Reloads {
 
 impl State {
     /// Needs a runtime, for a task that lasts as long as the state.
-    pub fn new(logs: Logs, snapshot: Arc<Snapshot>, dns: Problems) -> Arc<State> {
+    pub fn new(logs: Logs, snapshot: Arc<Snapshot>) -> Arc<State> {
         let state = Arc::new(State {
             snapshot: ArcSwap::new(snapshot),
             ready: AtomicBool::new(false),
@@ -43,7 +60,8 @@ impl State {
             reloads: Mutex::default(),
             shares: Shares::default(),
             logs,
-            dns,
+            problems: ArcSwap::default(),
+            removed: Mutex::default(),
         });
         let watched = Arc::downgrade(&state);
         tokio::spawn(async move {
@@ -60,8 +78,45 @@ impl State {
         self.snapshot.load_full()
     }
 
-    pub fn publish(&self, snapshot: Arc<Snapshot>) {
-        self.snapshot.store(snapshot);
+    pub fn publish(&self, snapshot: Arc<Snapshot>, problems: Problems) {
+        let mut removed = self.removed.lock();
+        removed.follow(&self.snapshot.swap(snapshot.clone()), &snapshot);
+        self.problems.store(Arc::new(problems));
+    }
+
+    /// The frontends and pools that are no longer configured, and still have work.
+    pub fn removed(&self) -> Snapshot {
+        let removed = self.removed.lock();
+        Snapshot {
+            frontends: removed.frontends().cloned().collect(),
+            pools: removed.pools().map(|(plan, _)| plan.clone()).collect(),
+        }
+    }
+
+    /// Frees the removed frontends and pools that can have no more work.
+    pub fn forget_finished(&self) {
+        self.removed.lock().forget_finished();
+    }
+
+    pub(super) fn subjects(&self) -> Subjects {
+        use Listing::{Configured, Removed};
+        let removed = self.removed.lock();
+        let snapshot = self.snapshot();
+        let old_frontends = Vec::from_iter(removed.frontends().map(|it| (it.clone(), Removed)));
+        let old_pools = removed
+            .pools()
+            .map(|(it, report)| (it.clone(), report, Removed));
+        let old_pools = Vec::from_iter(old_pools);
+        drop(removed);
+
+        let now = clock::now();
+        let frontends = snapshot.frontends.iter().map(|it| (it.clone(), Configured));
+        let pools =
+            (snapshot.pools.iter()).map(|it| (it.clone(), it.balance.report(now), Configured));
+        Subjects {
+            frontends: frontends.chain(old_frontends).collect(),
+            pools: pools.chain(old_pools).collect(),
+        }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -72,6 +127,7 @@ impl State {
         self.ready.store(ready, Relaxed);
     }
 
+    /// Counts a reload, with the cause if it was refused.
     pub fn reloaded(&self, result: Result<(), String>) {
         let mut reloads = self.reloads.lock();
         match result {

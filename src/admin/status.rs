@@ -1,12 +1,13 @@
 //! The status report. Its fields are what `/status` and `status --json` promise to scripts.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::Serialize;
 
 use super::State;
-use super::state::Reloads;
-use crate::balance::{self, BackendReport};
+use super::state::{Listing, Reloads};
+use crate::balance::{self, BackendReport, PoolReport};
 use crate::net::clock;
 use crate::proxy::{FrontendPlan, PoolPlan};
 use crate::telemetry::TrafficTotals;
@@ -19,30 +20,34 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub ready: bool,
     pub reloads: Reloads,
-    pub frontends: Vec<Frontend>,
-    pub pools: Vec<Pool>,
+    pub frontends: Vec<FrontendStatus>,
+    pub pools: Vec<PoolStatus>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Frontend {
+pub struct FrontendStatus {
     pub name: String,
     pub protocol: &'static str,
     pub tls: bool,
     pub listen: Vec<String>,
     pub max_connections: usize,
+    /// No longer configured, and still has connections.
+    pub removed: bool,
     #[serde(flatten)]
     pub traffic: TrafficTotals,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Pool {
+pub struct PoolStatus {
     pub name: String,
     pub algorithm: &'static str,
+    /// No longer configured, and still has work.
+    pub removed: bool,
     pub queue_length: usize,
     pub queue_oldest_seconds: f64,
     pub sticky_entries: usize,
     pub unresolved: Vec<Unresolved>,
-    pub backends: Vec<Backend>,
+    pub backends: Vec<BackendStatus>,
 }
 
 /// A name whose latest lookup failed.
@@ -53,7 +58,7 @@ pub struct Unresolved {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Backend {
+pub struct BackendStatus {
     pub name: String,
     pub address: String,
     pub state: balance::State,
@@ -76,7 +81,9 @@ pub struct Backend {
 
 impl State {
     pub fn status(&self) -> Status {
-        let (snapshot, now) = (self.snapshot(), clock::now());
+        let (subjects, now) = (self.subjects(), clock::now());
+        let frontends = subjects.frontends.iter();
+        let pool = |(plan, report, listing): (Arc<_>, _, _)| self.pool(&plan, report, listing, now);
         let reloads = self.reloads.lock().clone();
         Status {
             version: env!("CARGO_PKG_VERSION"),
@@ -84,23 +91,26 @@ impl State {
             uptime_seconds: now.since(self.started).as_secs(),
             ready: self.is_ready(),
             reloads,
-            frontends: snapshot.frontends.iter().map(|it| frontend(it)).collect(),
-            pools: snapshot.pools.iter().map(|it| self.pool(it, now)).collect(),
+            frontends: frontends
+                .map(|(it, listing)| frontend(it, *listing))
+                .collect(),
+            pools: subjects.pools.into_iter().map(pool).collect(),
         }
     }
 
-    fn pool(&self, plan: &PoolPlan, now: Time) -> Pool {
-        let (settings, report) = (&plan.settings, plan.balance.report(now));
+    fn pool(&self, plan: &PoolPlan, report: PoolReport, listing: Listing, now: Time) -> PoolStatus {
+        let (settings, problems) = (&plan.settings, self.problems.load());
         let unresolved = settings.backends.iter().filter_map(|backend| {
-            let cause = self.dns.of(&backend.address)?;
+            let cause = problems.of(&backend.address)?;
             let name = backend.address.to_string();
             Some(Unresolved { name, cause })
         });
         let shares = self.shares.of(&settings.name, &report.backends);
         let backends = report.backends.into_iter().zip(shares);
-        Pool {
+        PoolStatus {
             name: settings.name.clone(),
             algorithm: settings.algorithm.name(),
+            removed: listing == Listing::Removed,
             queue_length: report.queue_length,
             queue_oldest_seconds: report.queue_oldest.as_secs_f64(),
             sticky_entries: report.sticky_entries,
@@ -112,22 +122,23 @@ impl State {
     }
 }
 
-fn frontend(plan: &FrontendPlan) -> Frontend {
+fn frontend(plan: &FrontendPlan, listing: Listing) -> FrontendStatus {
     let settings = &plan.settings;
-    Frontend {
+    FrontendStatus {
         name: settings.name.clone(),
         protocol: settings.protocol.name(),
         tls: settings.tls.is_some(),
         listen: settings.listen.iter().map(ToString::to_string).collect(),
         max_connections: plan.max_connections,
+        removed: listing == Listing::Removed,
         traffic: plan.metrics.traffic(),
     }
 }
 
-fn backend(report: BackendReport, share: Option<f64>, now: Time) -> Backend {
+fn backend(report: BackendReport, share: Option<f64>, now: Time) -> BackendStatus {
     let age = now.since(report.since);
     let since = (SystemTime::now() - age).max(SystemTime::UNIX_EPOCH);
-    Backend {
+    BackendStatus {
         name: report.member.name.clone(),
         address: report.member.address.to_string(),
         state: report.state,

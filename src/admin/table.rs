@@ -65,7 +65,7 @@ fn grid<Row>(columns: &[&Column<Row>], rows: Vec<(Style, &Row)>) -> Vec<String> 
 fn colour(tone: Tone) -> Style {
     match tone {
         Tone::Bad => AnsiColor::Red.on_default(),
-        Tone::Wary => AnsiColor::Yellow.on_default(),
+        Tone::Warning => AnsiColor::Yellow.on_default(),
         Tone::Good => AnsiColor::Green.on_default(),
     }
 }

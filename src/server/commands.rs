@@ -1,138 +1,229 @@
-//! The proxy's side of the commands. Questions are answered at once; changes wait their turn.
+//! The proxy's side of the commands. Reloads and upgrades wait their turn; the rest do not.
 
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::task::{JoinSet, spawn_local};
+use tokio::time::timeout;
 use tracing::warn;
 
-use super::{Error, Source, backends, blocking};
-use crate::admin::control::{BackendName, Caller, ControlSocket, Reply, Request};
+use super::drain::{self, Drains, OldProcesses};
+use super::error::{Error, SHUTTING_DOWN};
+use super::service::Service;
+use super::source::Source;
+use crate::admin::control::{Connection, ControlSocket, Identity, Reply, Request};
 use crate::admin::{self, State};
-use crate::config::Config;
-
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+use crate::blocking;
 
 pub const SOCKET_NEEDS_RESTART: &str = "changing `admin.socket` needs a restart";
 
-#[derive(Clone)]
-pub enum Change {
+/// How long an exit waits for the socket's files to be removed. The next start replaces stale ones.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the server does one at a time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
     Reload,
-    Preview,
-    SetDrained(BackendName, bool),
+    DryRun,
     Upgrade,
 }
 
-pub struct Command {
-    pub change: Change,
+/// An operation that waits its turn, and where its outcome goes.
+pub struct Queued {
+    pub operation: Operation,
     pub answer: oneshot::Sender<Result<String, Error>>,
 }
 
-/// Where commands and signals come in.
-#[derive(Clone)]
-pub struct CommandSender {
-    state: Arc<State>,
-    inbox: mpsc::UnboundedSender<Command>,
-    /// Each caller holds a receiver.
-    callers: watch::Sender<()>,
+impl Queued {
+    /// One whose outcome nobody waits for.
+    pub fn unasked(operation: Operation) -> Queued {
+        let (answer, _) = oneshot::channel();
+        Queued { operation, answer }
+    }
 }
 
-impl CommandSender {
-    pub fn new(state: Arc<State>) -> (CommandSender, mpsc::UnboundedReceiver<Command>) {
-        let (inbox, queue) = mpsc::unbounded_channel();
-        let commands = CommandSender {
-            state,
-            inbox,
-            callers: watch::Sender::new(()),
-        };
-        (commands, queue)
-    }
+/// The sending end of the operations' queue.
+#[derive(Clone)]
+pub struct Queue(mpsc::UnboundedSender<Queued>);
 
-    pub async fn ask(&self, change: Change) -> Result<String, Error> {
+impl Queue {
+    /// Waits for the operation's turn, and gives its outcome.
+    pub async fn run(&self, operation: Operation) -> Result<String, Error> {
         let (answer, answered) = oneshot::channel();
-        self.inbox.send(Command { change, answer }).ok();
-        let gone = |_| "that process is shutting down, and takes no more changes".into();
-        answered.await.map_err(gone).flatten()
+        self.0.send(Queued { operation, answer }).ok();
+        answered.await.map_err(|_| SHUTTING_DOWN)?
+    }
+}
+
+/// The control socket, and the operations that commands and signals have asked for.
+pub struct Commands {
+    socket: Option<ControlSocket>,
+    accepting: JoinSet<()>,
+    handler: Rc<Handler>,
+    queued: mpsc::UnboundedReceiver<Queued>,
+}
+
+struct Handler {
+    state: Arc<State>,
+    drains: Drains,
+    queue: Queue,
+    /// Each open connection holds a receiver.
+    connections: watch::Sender<()>,
+}
+
+impl Commands {
+    /// Starts to answer commands, on a predecessor's socket if there is one.
+    pub async fn open(
+        source: &Source,
+        service: &Service,
+        inherited: Option<ControlSocket>,
+        old_processes: OldProcesses,
+    ) -> Result<Commands, Error> {
+        let socket = open_socket(source, service, inherited).await?;
+        let (queue, queued) = mpsc::unbounded_channel();
+        let handler = Rc::new(Handler {
+            state: service.state.clone(),
+            drains: Drains::new(service.pools.clone(), service.state.clone(), old_processes),
+            queue: Queue(queue),
+            connections: watch::Sender::new(()),
+        });
+        let mut accepting = JoinSet::new();
+        if let Some(socket) = &socket {
+            let handler = handler.clone();
+            accepting.spawn_local(socket.accept(move |connection| {
+                let (handler, open) = (handler.clone(), handler.connections.subscribe());
+                // A command that has left needs no answer.
+                spawn_local(async move { drop((handler.answer(connection).await, open)) });
+            })?);
+        }
+        Ok(Commands {
+            socket,
+            accepting,
+            handler,
+            queued,
+        })
     }
 
-    pub async fn is_unvisited(&self) {
-        self.callers.closed().await;
+    pub fn queue(&self) -> Queue {
+        self.handler.queue.clone()
     }
 
-    pub async fn receive(self, listener: UnixListener) {
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                // Out of descriptors. The command waits in the queue.
-                sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            let (commands, present) = (self.clone(), self.callers.subscribe());
-            // A command that has left needs no answer.
-            spawn_local(async move { drop((commands.attend(Caller(stream)).await, present)) });
+    /// Waits for the next operation. Safe to cancel.
+    pub async fn next(&mut self) -> Queued {
+        match self.queued.recv().await {
+            Some(queued) => queued,
+            None => std::future::pending().await,
         }
     }
 
-    async fn attend(&self, mut caller: Caller) -> io::Result<()> {
-        let outcome = match timeout(REQUEST_PATIENCE, caller.request()).await? {
-            Ok(request) => self.carry_out(request, &mut caller).await,
+    /// Takes the operations that are waiting, and refuses all later ones.
+    pub fn refuse_operations(&mut self) -> Vec<Queued> {
+        self.queued.close();
+        Vec::from_iter(std::iter::from_fn(|| self.queued.try_recv().ok()))
+    }
+
+    pub fn socket(&self) -> Option<&ControlSocket> {
+        self.socket.as_ref()
+    }
+
+    pub fn old_processes(&self) -> &OldProcesses {
+        self.handler.drains.old_processes()
+    }
+
+    /// Leaves the control socket and its files to a successor, which asks on `own` from now on.
+    pub async fn hand_over(&mut self, own: Option<ControlSocket>) {
+        self.accepting.shutdown().await;
+        let state = self.handler.state.clone();
+        match own.as_ref().map(|own| drain::answer_successors(own, state)) {
+            Some(Ok(answering)) => drop(self.accepting.spawn_local(answering)),
+            Some(Err(error)) => warn!(%error, "cannot tell the successor of the work in flight"),
+            None => {}
+        }
+        self.socket = own;
+    }
+
+    /// Commands no longer find the process. Those that are connected still get their answers.
+    pub async fn remove_socket(&mut self) {
+        if let Some(socket) = self.socket.take() {
+            let removed = blocking::run(|| socket.remove());
+            timeout(REMOVAL_TIMEOUT, removed).await.ok();
+        }
+    }
+
+    /// Returns when no command is connected.
+    pub async fn all_answered(&self) {
+        self.handler.connections.closed().await;
+    }
+}
+
+impl Handler {
+    async fn answer(&self, mut connection: Connection) -> io::Result<()> {
+        let outcome = match connection.receive().await? {
+            Ok(request) => self.carry_out(request, &mut connection).await,
             Err(error) => {
                 let version = env!("CARGO_PKG_VERSION");
                 Err(format!("the proxy, version {version}, has no such command: {error}").into())
             }
         };
         let reply = outcome.map_or_else(|error| Reply::Failed(error.styled()), Reply::Done);
-        caller.reply(reply).await
+        connection.send(&reply).await
     }
 
-    async fn carry_out(&self, request: Request, caller: &mut Caller) -> Result<String, Error> {
+    async fn carry_out(&self, request: Request, asker: &mut Connection) -> Result<String, Error> {
         let state = self.state.clone();
         match request {
-            Request::Status { json: false } => blocking(move || state.status().table()).await,
+            Request::Status { json: false } => {
+                Ok(blocking::run(move || state.status().table()).await?)
+            }
             Request::Status { json: true } => {
-                let json = blocking(move || serde_json::to_string_pretty(&state.status())).await?;
-                Ok(json.map_err(io::Error::from)?)
+                let json = blocking::run(move || serde_json::to_string_pretty(&state.status()));
+                Ok(json.await?.map_err(io::Error::from)?)
+            }
+            Request::Identify { variables } => {
+                let identity = Identity::own(&state.snapshot(), variables);
+                Ok(serde_json::to_string(&identity).map_err(io::Error::from)?)
             }
             Request::Explain(question) => Ok(admin::explain(&state.snapshot(), &question)?),
-            Request::Reload { dry_run: false } => self.ask(Change::Reload).await,
-            Request::Reload { dry_run: true } => self.ask(Change::Preview).await,
-            Request::Upgrade => self.ask(Change::Upgrade).await,
-            Request::Enable { backend } => self.ask(Change::SetDrained(backend, false)).await,
+            Request::Reload { dry_run: false } => self.queue.run(Operation::Reload).await,
+            Request::Reload { dry_run: true } => self.queue.run(Operation::DryRun).await,
+            Request::Upgrade => self.queue.run(Operation::Upgrade).await,
+            Request::Enable { backend } => self.drains.enable(&backend).await,
             Request::Drain { backend, wait } => {
-                let begun = self.ask(Change::SetDrained(backend.clone(), true)).await?;
+                let begun = self.drains.drain(&backend).await?;
                 if !wait {
                     return Ok(begun);
                 }
-                caller.reply(Reply::Progress(begun)).await?;
-                let pool = backends::find_pool(&state.snapshot(), &backend.pool)?;
-                backends::wait_until_drained(pool, &backend, caller).await
+                asker.send(&Reply::Progress(begun)).await?;
+                self.drains.wait(&backend, asker).await
             }
         }
     }
 }
 
 /// A successor keeps its predecessor's socket, so that commands find one or the other throughout.
-pub fn open_socket(
+async fn open_socket(
     source: &Source,
-    config: &Config,
+    service: &Service,
     inherited: Option<ControlSocket>,
 ) -> Result<Option<ControlSocket>, Error> {
-    let Some(file) = source.file() else {
+    let Some(file) = source.file().map(ToOwned::to_owned) else {
         return Ok(None);
     };
-    let chosen = config.admin.socket.as_deref();
+    let chosen = service.config.admin.socket.clone();
     if let Some(inherited) = inherited {
         return match chosen.map(std::path::absolute).transpose()? {
             Some(path) if path != inherited.path => Err(SOCKET_NEEDS_RESTART.into()),
             _ => Ok(Some(inherited)),
         };
     }
-    match ControlSocket::open(file, chosen) {
+    let is_chosen = chosen.is_some();
+    let opened = blocking::with_files(move || ControlSocket::open(&file, chosen.as_deref()));
+    match opened.await.flatten() {
         Ok(socket) => Ok(Some(socket)),
-        Err(error) if chosen.is_some() => Err(format!("cannot open `admin.socket` {error}").into()),
+        Err(error) if is_chosen => Err(format!("cannot open `admin.socket` {error}").into()),
         // A read-only container, or a second instance of one file, can serve without commands.
         Err(error) => {
             let error = error.to_string();

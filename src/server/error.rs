@@ -4,6 +4,8 @@ use std::{fmt, io};
 
 use crate::config::{Diagnostics, Place, Severity};
 
+pub const SHUTTING_DOWN: &str = "that process is shutting down, and takes no more changes";
+
 #[derive(Debug)]
 pub enum Error {
     /// Faults in the configuration, each with its place.

@@ -9,21 +9,19 @@ use std::io::{self, BufReader, IoSlice, IoSliceMut, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use serde::{Deserialize, Serialize};
 
-use super::Server;
+use super::drain::OldProcesses;
 use super::listeners::{Binding, Owner};
+use super::service::Inherited;
 use crate::admin::control::{ControlSocket, receive, send};
 use crate::balance::Saved;
 use crate::config::Protocol;
-use crate::net::clock;
 use crate::net::listen::Group;
-use crate::proxy::Snapshot;
-use crate::upstream::dns::Answers;
+use crate::upstream::discovery::SavedEndpoints;
 
 const FORMAT: u32 = 1;
 
@@ -38,7 +36,10 @@ struct Manifest {
     control: Option<(PathBuf, Vec<PathBuf>)>,
     pools: HashMap<String, Saved>,
     #[serde(default)]
-    answers: Answers,
+    answers: SavedEndpoints,
+    /// Where the sender, and those that it replaced, answer queries about their work.
+    #[serde(default)]
+    draining: Vec<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,27 +50,19 @@ struct GroupEntry {
     sockets: usize,
 }
 
-/// The old process's side.
+/// All that a successor takes over. The default is that of a process that has no predecessor.
+#[derive(Default)]
 pub struct Handover {
-    bindings: Arc<[Binding]>,
-    control: Option<ControlSocket>,
-    snapshot: Arc<Snapshot>,
-    answers: Answers,
+    pub inherited: Inherited,
+    pub control: Option<ControlSocket>,
+    pub draining: OldProcesses,
 }
 
 impl Handover {
-    pub(super) fn new(server: &Server) -> Handover {
-        Handover {
-            bindings: server.bindings.clone(),
-            control: server.control.clone(),
-            snapshot: server.snapshot.clone(),
-            answers: server.names.answers(),
-        }
-    }
-
-    /// Pools are saved as they are now, not as they were when the upgrade began.
-    pub fn send(&self, mut channel: &UnixStream) -> io::Result<()> {
-        let listening = self.bindings.iter().flat_map(|it| &it.group.sockets);
+    /// Blocks until it is written.
+    pub fn send(self, mut channel: &UnixStream) -> io::Result<()> {
+        let bindings = &self.inherited.bindings;
+        let listening = bindings.iter().flat_map(|it| &it.group.sockets);
         let control = self.control.iter().map(AsFd::as_fd);
         for descriptor in listening.map(AsFd::as_fd).chain(control) {
             let attached = [ControlMessage::ScmRights(&[descriptor.as_raw_fd()])];
@@ -90,31 +83,19 @@ impl Handover {
             listen: binding.group.listen.to_string(),
             sockets: binding.group.sockets.len(),
         };
-        let pools = self.snapshot.pools.iter();
         let manifest = Manifest {
-            groups: self.bindings.iter().map(entry).collect(),
-            control: (self.control.as_ref()).map(|it| (it.path.clone(), it.links.clone())),
-            pools: pools
-                .map(|pool| (pool.settings.name.clone(), pool.balance.save(clock::now())))
-                .collect(),
-            answers: self.answers.clone(),
+            groups: bindings.iter().map(entry).collect(),
+            control: self.control.map(|it| (it.path, it.links)),
+            pools: self.inherited.pools,
+            answers: self.inherited.endpoints,
+            draining: self.draining.sockets,
         };
         send(channel, &FORMAT)?;
         send(channel, &manifest)
     }
-}
 
-/// The new process's side.
-#[derive(Default)]
-pub struct Inheritance {
-    pub bindings: Vec<Binding>,
-    pub control: Option<ControlSocket>,
-    pub pools: HashMap<String, Saved>,
-    pub answers: Answers,
-}
-
-impl Inheritance {
-    pub fn receive(channel: &UnixStream) -> io::Result<Inheritance> {
+    /// Blocks until all of it has come.
+    pub fn receive(channel: &UnixStream) -> io::Result<Handover> {
         let descriptors = std::iter::from_fn(|| receive_descriptor(channel).transpose());
         let mut descriptors = descriptors.collect::<io::Result<Vec<_>>>()?.into_iter();
         let mut lines = BufReader::new(channel);
@@ -137,12 +118,18 @@ impl Inheritance {
             })
         };
         let bindings = manifest.groups.into_iter().map(binding);
-        Ok(Inheritance {
-            bindings: bindings.collect::<io::Result<_>>()?,
+        Ok(Handover {
+            inherited: Inherited {
+                bindings: bindings.collect::<io::Result<_>>()?,
+                pools: manifest.pools,
+                endpoints: manifest.answers,
+            },
             control: (manifest.control.zip(descriptors.next()))
                 .map(|((path, links), socket)| ControlSocket::adopt(socket, path, links)),
-            pools: manifest.pools,
-            answers: manifest.answers,
+            draining: OldProcesses {
+                sockets: manifest.draining,
+                silent_parent: None,
+            },
         })
     }
 }
@@ -161,12 +148,4 @@ fn receive_descriptor(channel: &UnixStream) -> io::Result<Option<OwnedFd>> {
     // Or the next successor would hold it open for ever.
     fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
     Ok(Some(descriptor))
-}
-
-pub fn restore(snapshot: &Snapshot, mut saved: HashMap<String, Saved>) {
-    for pool in &snapshot.pools {
-        if let Some(saved) = saved.remove(&pool.settings.name) {
-            pool.balance.restore(saved, clock::now());
-        }
-    }
 }

@@ -7,21 +7,23 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{Error, blocking};
+use super::error::Error;
+use crate::blocking;
 use crate::config::{Config, Frontend, Listen, Protocol};
 use crate::net::listen::{Claim, Group, Transport};
 
 /// How long a group that is about to close waits for the handshakes that are under way.
 const HANDSHAKE_GRACE: Duration = Duration::from_millis(100);
-const PRINT_PATIENCE: Duration = Duration::from_secs(1);
+const PRINT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Whom a listening address serves.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Owner {
     Frontend(String),
     Admin,
 }
 
-/// An address, and whom it serves.
+/// The sockets on one listening address, and their owner. They close with its last clone.
 #[derive(Clone, Debug)]
 pub struct Binding {
     pub owner: Owner,
@@ -151,6 +153,6 @@ pub async fn announce(bindings: Vec<&Binding>) {
     let text: String = lines.collect();
     let print = move || io::stdout().write_all(text.as_bytes());
     if !bindings.is_empty() {
-        timeout(PRINT_PATIENCE, blocking(print)).await.ok();
+        timeout(PRINT_TIMEOUT, blocking::run(print)).await.ok();
     }
 }

@@ -6,7 +6,7 @@ use arc_swap::ArcSwap;
 use foldhash::HashMap;
 
 use super::capacity::Capacity;
-use super::counted;
+use super::changes::counted;
 use super::source::{Checked, Connectors};
 use crate::balance::{self, Member, Prepared};
 use crate::config::{self, Config};
@@ -14,14 +14,14 @@ use crate::net::clock;
 use crate::policy::Policy;
 use crate::proxy::{ConnectOptions, FrontendPlan, PoolPlan, Snapshot};
 use crate::telemetry::{FrontendMetrics, PoolMetrics};
-use crate::upstream::dns::Names;
+use crate::upstream::discovery::Sources;
 use crate::upstream::probe::Job;
 
-/// Each pool's backends, with names resolved as far as they are known.
+/// Each pool's members as far as they are known, in the order of the pools.
 pub type Members = Vec<Vec<Member>>;
 
-pub fn members(config: &Config, names: &Names) -> Members {
-    config.pools.iter().map(|it| names.members(it)).collect()
+pub fn members(config: &Config, sources: &Sources) -> Members {
+    config.pools.iter().map(|it| sources.members(it)).collect()
 }
 
 /// What pools are to be given, with the slow work done.
@@ -29,6 +29,15 @@ pub fn members(config: &Config, names: &Names) -> Members {
 pub struct Commits(Vec<(Arc<PoolPlan>, Prepared)>);
 
 impl Commits {
+    /// This can be slow, and it changes nothing that serves.
+    pub fn prepare(pools: impl IntoIterator<Item = (Arc<PoolPlan>, Vec<Member>)>) -> Commits {
+        let prepare = |(plan, members): (Arc<PoolPlan>, _)| {
+            let prepared = plan.balance.prepare(plan.settings.clone(), members);
+            (plan, prepared)
+        };
+        Commits(pools.into_iter().map(prepare).collect())
+    }
+
     pub fn apply(self) {
         for (plan, prepared) in self.0 {
             // First, so that no new backend is sent in the clear what it should get over TLS.
@@ -73,7 +82,7 @@ pub fn build(
         frontends,
         pools: pools.collect(),
     };
-    let commits = prepare(&snapshot, members);
+    let commits = Commits::prepare(snapshot.pools.iter().cloned().zip(members));
     (snapshot, commits)
 }
 
@@ -116,14 +125,6 @@ fn pool(
     })
 }
 
-pub fn prepare(snapshot: &Snapshot, members: Members) -> Commits {
-    let prepare = |(plan, members): (&Arc<PoolPlan>, _)| {
-        let prepared = plan.balance.prepare(plan.settings.clone(), members);
-        (plan.clone(), prepared)
-    };
-    Commits(snapshot.pools.iter().zip(members).map(prepare).collect())
-}
-
 /// A line for each pool in which `config` would send clients to other backends than they have.
 pub fn moves(config: &Config, members: Members, old: &Snapshot) -> Vec<String> {
     let old_pools = pools_by_name(old);
@@ -149,12 +150,12 @@ pub fn moves(config: &Config, members: Members, old: &Snapshot) -> Vec<String> {
     lines
 }
 
-pub fn probe_jobs(snapshot: &Snapshot) -> impl Iterator<Item = Job> {
-    snapshot.pools.iter().map(|plan| Job {
+pub fn probe_job(plan: &Arc<PoolPlan>) -> Job {
+    Job {
         settings: plan.settings.clone(),
         balance: plan.balance.clone(),
         tls: plan.probe_tls.clone(),
-    })
+    }
 }
 
 fn pools_by_name(snapshot: &Snapshot) -> HashMap<&String, &Arc<PoolPlan>> {

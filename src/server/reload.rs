@@ -1,56 +1,88 @@
-//! A reload: validate, bind, reconcile, publish. A failure before the third step changes nothing.
+//! A reload: read, stage, apply. A failure before the last step changes nothing.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use sd_notify::NotifyState;
+use tokio::task::JoinSet;
 use tracing::{error, info};
 
 use super::commands::SOCKET_NEEDS_RESTART;
-use super::listeners::{self, Binding};
-use super::watch::Watch;
-use super::{Checked, Error, Server, blocking, capacity, changes, log_warnings, notify, plans};
-use crate::config::Config;
-use crate::net::clock;
-use crate::telemetry::Logs;
+use super::error::{Error, SHUTTING_DOWN};
+use super::service::{Service, Staged, open_logs};
+use super::service_manager::notify;
+use super::source::{Checked, Source, log_warnings};
+use super::stop::Stop;
+use super::{changes, plans, watch};
+use crate::blocking;
+use crate::stamp::Stamp;
 
-impl Server {
-    pub(super) async fn reload(&mut self) -> Result<String, Error> {
+/// Reads the settings, at the start and at each reload, and watches their file.
+pub struct Reloader {
+    source: Source,
+    /// The file's, from just before it was last read, so that no later change can be missed.
+    stamp: Stamp,
+    /// At most one task, which ends when the file is due to be read again.
+    watching: JoinSet<()>,
+    stop: Stop,
+}
+
+impl Reloader {
+    pub fn new(source: Source, stop: Stop) -> Reloader {
+        Reloader {
+            source,
+            stamp: Stamp::default(),
+            watching: JoinSet::new(),
+            stop,
+        }
+    }
+
+    /// Reads and validates the settings. The watch then waits for a change from what was read.
+    pub async fn read(&mut self) -> Result<Checked, Error> {
+        let file = self.source.file().map(ToOwned::to_owned);
+        let stamp = blocking::with_files(|| file.map(Stamp::of)).await?;
+        (self.stamp, self.watching) = (stamp.unwrap_or_default(), JoinSet::new());
+        self.load().await
+    }
+
+    /// Returns when the file is due to be reloaded, and never unless `watch`. Safe to cancel.
+    pub async fn file_changed(&mut self, watch: bool) {
+        let Some(file) = self.source.file().filter(|_| watch) else {
+            return std::future::pending().await;
+        };
+        if self.watching.is_empty() {
+            (self.watching).spawn(watch::until_changed(file.into(), self.stamp));
+        }
+        self.watching.join_next().await;
+    }
+
+    /// Gives what the command prints. The outcome is also logged and counted.
+    pub async fn reload(&mut self, service: &mut Service) -> Result<String, Error> {
         let began = NotifyState::monotonic_usec_now();
         let states = [NotifyState::Reloading].into_iter().chain(began);
-        notify(&Vec::from_iter(states));
-        let outcome = self.try_reload().await;
-        notify(&[NotifyState::Ready]);
+        notify(&Vec::from_iter(states)).await;
+        let outcome = self.try_reload(service).await;
         let result = outcome.as_ref().map(drop).map_err(Error::to_string);
         if let Err(cause) = &result {
             error!(cause, "reload refused; nothing changed");
         }
-        self.state.reloaded(result);
+        service.state.reloaded(result);
+        notify(&[NotifyState::Ready]).await;
         outcome.map_err(|error| error.then("the reload was refused, and nothing changed"))
     }
 
-    async fn try_reload(&mut self) -> Result<String, Error> {
-        let began = Instant::now();
-        self.watch = self.source.file().map(Watch::new);
-        let (checked, bindings) = self.prepare().await?;
-        let logs = Logs::prepare(&checked.config.log)?;
-        let (config, warnings) = (checked.config.clone(), checked.warnings.clone());
-        let members = plans::members(&config, &self.names);
-        let (old, snapshot) = (self.config.clone(), self.snapshot.clone());
-        let capacity = self.capacity;
-        let (changes, (snapshot, commits)) = blocking(move || {
-            let changes = changes::between(&old, &checked.config);
-            let built = plans::build(checked, members, &snapshot, capacity);
-            (changes, built)
-        })
-        .await?;
-
-        self.logs.apply(logs);
-        self.names.follow(&config);
-        self.config = config;
-        listeners::seal_unused(&self.bindings, &bindings).await;
-        self.publish(Arc::new(snapshot), commits, bindings.into())
-            .await;
+    async fn try_reload(&mut self, service: &mut Service) -> Result<String, Error> {
+        let (began, stop) = (Instant::now(), self.stop.clone());
+        let prepared = stop.unless_asked(async {
+            self.refuse_without_file()?;
+            let staged = stage(service, self.read().await?).await?;
+            let logs = open_logs(&staged.checked.config).await?;
+            Ok::<_, Error>((staged, logs))
+        });
+        let (staged, logs) = prepared.await.ok_or(SHUTTING_DOWN)??;
+        let (old, new) = (service.config.clone(), staged.checked.config.clone());
+        let warnings = staged.checked.warnings.clone();
+        let changes = blocking::run(move || changes::between(&old, &new)).await?;
+        service.apply(staged, logs).await?;
 
         log_warnings(&warnings);
         info!(took = ?began.elapsed(), changes = changes.join("; "), "reloaded");
@@ -61,15 +93,19 @@ impl Server {
         Ok(changes::report(&warnings, &changes, verdict))
     }
 
-    /// `reload --dry-run`.
-    pub(super) async fn preview(&mut self) -> Result<String, Error> {
-        let prepared = self.prepare().await.map(|(checked, _)| checked);
-        let checked = prepared.map_err(|error| error.then("a reload would be refused"))?;
-        let members = plans::members(&checked.config, &self.names);
-        // Forget the names that only the preview wanted.
-        self.names.follow(&self.config);
-        let (old, snapshot) = (self.config.clone(), self.snapshot.clone());
-        blocking(move || {
+    /// Says what a reload would change, and changes nothing.
+    pub async fn dry_run(&self, service: &Service) -> Result<String, Error> {
+        let staged = self.stop.unless_asked(async {
+            self.refuse_without_file()?;
+            stage(service, self.load().await?).await
+        });
+        let staged = staged.await.ok_or(SHUTTING_DOWN)?;
+        let Staged {
+            checked, sources, ..
+        } = staged.map_err(|error| error.then("a reload would be refused"))?;
+        let members = plans::members(&checked.config, &sources);
+        let (old, snapshot) = (service.config.clone(), service.state.snapshot());
+        let report = blocking::run(move || {
             let mut changes = changes::between(&old, &checked.config);
             changes.extend(plans::moves(&checked.config, members, &snapshot));
             let verdict = match changes.is_empty() {
@@ -77,51 +113,32 @@ impl Server {
                 false => "dry run: nothing was applied",
             };
             changes::report(&checked.warnings, &changes, verdict)
-        })
-        .await
+        });
+        Ok(report.await?)
     }
 
-    /// Everything that can refuse a file.
-    async fn prepare(&mut self) -> Result<(Checked, Vec<Binding>), Error> {
-        if self.source.file().is_none() {
-            return Err("this proxy was started without a file".into());
-        }
+    async fn load(&self) -> Result<Checked, Error> {
         let source = self.source.clone();
-        let checked = blocking(move || source.load()).await??;
-        self.refuse_restart_only(&checked.config)?;
-        self.names.prefetch(&checked.config).await;
-        let bindings = listeners::bind(&checked.config, &self.bindings, self.workers.count());
-        let bindings = bindings.inspect_err(|_| self.names.follow(&self.config))?;
-        Ok((checked, bindings))
+        blocking::with_files(move || source.load()).await?
     }
 
-    fn refuse_restart_only(&self, new: &Config) -> Result<(), Error> {
-        let (running, wanted) = (self.workers.count(), capacity::workers(new));
-        // The CPUs on offer can change, and that alone must not block a reload.
-        if new.workers != self.config.workers && wanted != running {
-            let change = format!("changing `workers` from {running} to {wanted}");
-            return Err(format!("{change} needs a restart or `evenkeel upgrade`").into());
-        }
-        if new.admin.socket != self.config.admin.socket {
-            return Err(SOCKET_NEEDS_RESTART.into());
-        }
-        Ok(())
+    fn refuse_without_file(&self) -> Result<(), Error> {
+        let file = self.source.file().map(drop);
+        Ok(file.ok_or("this proxy was started without a file")?)
     }
+}
 
-    pub(super) async fn follow_file(&mut self) {
-        let is_due = |watch: &mut Watch| watch.is_due(clock::now());
-        if self.watch.as_mut().is_some_and(is_due) {
-            // It has been logged and counted, and nobody waits for an answer.
-            self.reload().await.ok();
-        }
+/// Refuses what only a restart can change, and stages the rest.
+async fn stage(service: &Service, checked: Checked) -> Result<Staged, Error> {
+    let (old, new) = (&service.config, &checked.config);
+    let (running, wanted) = (service.workers.count(), checked.workers);
+    // The CPUs on offer can change, and that alone must not block a reload.
+    if new.workers != old.workers && wanted != running {
+        let change = format!("changing `workers` from {running} to {wanted}");
+        return Err(format!("{change} needs a restart or `evenkeel upgrade`").into());
     }
-
-    pub(super) async fn follow_dns(&mut self) {
-        let members = plans::members(&self.config, &self.names);
-        let snapshot = self.snapshot.clone();
-        // Only a panic can fail this, and it logs itself.
-        let prepared = blocking(move || plans::prepare(&snapshot, members)).await;
-        prepared.unwrap_or_default().apply();
-        self.probes.follow(plans::probe_jobs(&self.snapshot));
+    if new.admin.socket != old.admin.socket {
+        return Err(SOCKET_NEEDS_RESTART.into());
     }
+    service.stage(checked).await
 }

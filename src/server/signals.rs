@@ -4,47 +4,15 @@ use std::io;
 use std::time::Duration;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::watch;
 use tokio::task::spawn_local;
 
-use super::commands::{Change, CommandSender};
+use super::commands::{Commands, Operation};
+use super::stop::Stop;
+use crate::blocking;
 use crate::telemetry::Logs;
 
 /// After a second signal, the logs get this long to be written, whatever else is stuck.
-const LAST_WORDS: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Wishes {
-    signals: u32,
-    failed: bool,
-}
-
-/// Whether the process has been asked to end, and how urgently.
-#[derive(Clone, Default)]
-pub struct Stop(watch::Sender<Wishes>);
-
-impl Stop {
-    pub async fn asked(&self) {
-        self.until(|it| it.signals > 0 || it.failed).await;
-    }
-
-    pub async fn insisted(&self) {
-        self.until(|it| it.signals > 1).await;
-    }
-
-    /// Ends the process with an error, so that its supervisor starts another.
-    pub fn fail(&self) {
-        self.0.send_modify(|it| it.failed = true);
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.0.borrow().failed
-    }
-
-    async fn until(&self, holds: impl Fn(&Wishes) -> bool) {
-        self.0.subscribe().wait_for(holds).await.ok();
-    }
-}
+const FORCED_EXIT_DELAY: Duration = Duration::from_millis(500);
 
 /// Signals that are held until there is a server to act on them. By default each would kill it.
 pub struct Signals {
@@ -54,20 +22,21 @@ pub struct Signals {
 }
 
 impl Signals {
+    /// `SIGTERM` and `SIGINT` take effect at once, through the [`Stop`].
     pub fn catch() -> io::Result<(Signals, Stop)> {
         let stop = Stop::default();
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let stop = stop.clone();
-            on(signal(kind)?, async move || {
-                stop.0.send_modify(|it| it.signals += 1);
-            });
+            on(signal(kind)?, async move || stop.signal());
         }
         let watched = stop.clone();
         spawn_local(async move {
-            watched.insisted().await;
-            tokio::time::sleep(LAST_WORDS).await;
+            watched.forced().await;
+            tokio::time::sleep(FORCED_EXIT_DELAY).await;
             std::process::exit(0)
         });
+        // A log that reaches `ulimit -f` is then a full disk like any other.
+        drop(signal(SignalKind::from_raw(nix::libc::SIGXFSZ))?);
         let signals = Signals {
             reload: signal(SignalKind::hangup())?,
             reopen: signal(SignalKind::user_defined1())?,
@@ -76,18 +45,22 @@ impl Signals {
         Ok((signals, stop))
     }
 
-    pub fn route(self, commands: &CommandSender, logs: &Logs) {
+    /// Acts on the held signals, and on all later ones.
+    pub fn route(self, commands: &Commands, logs: &Logs) {
         let logs = logs.clone();
-        on(self.reopen, async move || logs.reopen());
-        for (signal, change) in [
-            (self.reload, Change::Reload),
-            (self.upgrade, Change::Upgrade),
+        on(self.reopen, async move || {
+            let logs = logs.clone();
+            if let Err(error) = blocking::with_files(move || logs.reopen()).await {
+                tracing::error!(%error, "cannot reopen the access log");
+            }
+        });
+        for (signal, operation) in [
+            (self.reload, Operation::Reload),
+            (self.upgrade, Operation::Upgrade),
         ] {
-            let commands = commands.clone();
-            // The server logs the outcome.
-            on(signal, async move || {
-                drop(commands.ask(change.clone()).await)
-            });
+            let queue = commands.queue();
+            // The operation logs its outcome.
+            on(signal, async move || drop(queue.run(operation).await));
         }
     }
 }

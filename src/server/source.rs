@@ -3,13 +3,15 @@
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use super::Error;
+use super::capacity;
+use super::error::Error;
 use crate::config::{self, AccessLog, Backend, Config, Diagnostics};
 use crate::config::{Listen, Loaded, Place, Protocol};
 use crate::net::tls::{Connector, Terminator};
 use crate::telemetry::Logs;
 use crate::upstream::probe;
 
+/// A configuration file, or the flags of `run --listen --to`.
 #[derive(Clone, Debug)]
 pub enum Source {
     File(PathBuf),
@@ -20,12 +22,15 @@ pub enum Source {
 pub struct Checked {
     pub config: Config,
     pub warnings: Diagnostics,
+    /// How many workers the settings come to on this machine.
+    pub(super) workers: usize,
     /// For each of the frontends.
     pub(super) terminators: Vec<Option<Terminator>>,
     /// For each of the pools.
     pub(super) connectors: Vec<Connectors>,
 }
 
+/// A pool's TLS toward its backends, where it has any.
 pub(super) struct Connectors {
     pub traffic: Option<Connector>,
     pub probes: Option<Connector>,
@@ -65,6 +70,7 @@ impl Source {
             return Err(report.into());
         }
         Ok(Checked {
+            workers: capacity::workers(&config),
             config,
             warnings: report,
             terminators,
@@ -84,6 +90,12 @@ impl Connectors {
             Connector::load(health.tls.as_ref()?, probe::protocol(pool), report)
         });
         Connectors { traffic, probes }
+    }
+}
+
+pub fn log_warnings(warnings: &Diagnostics) {
+    for warning in warnings.iter() {
+        tracing::warn!(warning = warning.to_string(), "check the configuration");
     }
 }
 

@@ -3,37 +3,50 @@
 //! The path is polled. That follows it through any swap of links or folders, and works on network
 //! and container mounts that send no events.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
+use tokio::time::sleep;
+
+use crate::blocking;
+use crate::net::clock;
 use crate::stamp::Stamp;
 use crate::time::Time;
+
+const INTERVAL: Duration = Duration::from_millis(250);
 
 /// How long a file must stay the same, so that a writer's pause is not taken for its end.
 const SETTLE: Duration = Duration::from_secs(1);
 
-pub struct Watch {
-    path: PathBuf,
+/// Returns once the file differs from what was `read`, and is due to be read again.
+pub async fn until_changed(path: PathBuf, read: Stamp) {
+    let mut watch = Watch::new(read);
+    loop {
+        sleep(INTERVAL).await;
+        let path = path.clone();
+        let current = blocking::run(|| Stamp::of(path)).await;
+        if current.is_ok_and(|current| watch.is_due(current, clock::now())) {
+            return;
+        }
+    }
+}
+
+struct Watch {
     read: Stamp,
     seen: Stamp,
     seen_since: Time,
 }
 
 impl Watch {
-    /// Call it just before the file is read, so that no later change can be missed.
-    pub fn new(path: &Path) -> Watch {
-        let current = Stamp::of(path);
+    fn new(read: Stamp) -> Watch {
         Watch {
-            path: path.into(),
-            read: current,
-            seen: current,
+            read,
+            seen: read,
             seen_since: Time::ZERO,
         }
     }
 
-    /// Whether the file is due to be read again.
-    pub fn is_due(&mut self, now: Time) -> bool {
-        let current = Stamp::of(&self.path);
+    fn is_due(&mut self, current: Stamp, now: Time) -> bool {
         if current != self.seen {
             (self.seen, self.seen_since) = (current, now);
         }
@@ -48,15 +61,16 @@ mod tests {
     #[test]
     fn a_file_is_due_once_its_writer_has_stopped() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let at = |millis| Time::ZERO + Duration::from_millis(millis);
-        let mut watch = Watch::new(file.path());
-        assert!(!watch.is_due(at(5_000)));
+        let mut watch = Watch::new(Stamp::of(&file));
+        let mut is_due =
+            |millis| watch.is_due(Stamp::of(&file), Time::ZERO + Duration::from_millis(millis));
+        assert!(!is_due(5_000));
 
         std::fs::write(&file, "half").unwrap();
-        assert!(!watch.is_due(at(6_000)));
+        assert!(!is_due(6_000));
         std::fs::write(&file, "half and the rest").unwrap();
-        assert!(!watch.is_due(at(6_900)));
-        assert!(!watch.is_due(at(7_800)));
-        assert!(watch.is_due(at(7_900)));
+        assert!(!is_due(6_900));
+        assert!(!is_due(7_800));
+        assert!(is_due(7_900));
     }
 }

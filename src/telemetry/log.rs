@@ -25,7 +25,7 @@ use super::sink::Sink;
 use crate::config::{self, AccessLog, LogFormat, LogLevel};
 
 /// How long an exit waits for each log that nobody is reading.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Output = Box<dyn Layer<Registry> + Send + Sync>;
 
@@ -85,6 +85,7 @@ impl Logs {
         writable.map_err(|error| cannot_open(path, error.into()))
     }
 
+    /// Opens the access log, and so blocks. It creates the file if there is none.
     pub fn prepare(settings: &config::Log) -> io::Result<PreparedLogs> {
         Ok(PreparedLogs {
             settings: settings.clone(),
@@ -109,8 +110,14 @@ impl Logs {
     }
 
     /// Opens the access log again, after a rotation. If that fails, the old file stays in use.
+    /// It blocks, and holds up no other method meanwhile.
     pub fn reopen(&self) {
-        match open(&self.0.target.lock()) {
+        let target = self.0.target.lock().clone();
+        let opened = open(&target);
+        let current = self.0.target.lock();
+        match opened {
+            // A reload has opened another.
+            _ if *current != target => {}
             Ok(None) => self.0.access.redirect(None),
             Ok(file) => {
                 self.0.access.redirect(file);
@@ -127,8 +134,8 @@ impl Logs {
     /// Blocks until both logs are written. Call it last, after the workers' own flushes.
     pub fn flush(&self) {
         self.0.failures.summarise();
-        self.0.access.flush(EXIT_PATIENCE);
-        self.0.events.flush(EXIT_PATIENCE);
+        self.0.access.flush(FLUSH_TIMEOUT);
+        self.0.events.flush(FLUSH_TIMEOUT);
     }
 
     /// Lines lost so far, by the name of the log.

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -66,11 +68,11 @@ impl Sink {
         self.post(Message::Redirect(file));
     }
 
-    /// Waits until what is queued has been written, or for `patience`.
-    pub fn flush(&self, patience: Duration) {
+    /// Waits until what is queued has been written, or for `limit`.
+    pub fn flush(&self, limit: Duration) {
         let (done, wait) = mpsc::channel();
         self.post(Message::Flush(done));
-        wait.recv_timeout(patience).ok();
+        wait.recv_timeout(limit).ok();
     }
 
     pub fn dropped(&self) -> u64 {
@@ -96,14 +98,14 @@ impl Write for Sink {
 }
 
 fn write_out(name: &str, inbox: Receiver<Message>, gauges: &Gauges) {
-    let mut target = None;
+    let mut target = None::<Target>;
     let mut failing = false;
     for message in inbox {
         match message {
             Message::Lines(lines) => {
-                if let Some((file, piece)) = &mut target {
+                if let Some(target) = &mut target {
                     let mut rest = &lines[..];
-                    let result = write_lines(file, *piece, &mut rest);
+                    let result = target.write(&mut rest);
                     gauges.count_dropped(rest);
                     if let (Err(error), false) = (&result, failing) {
                         tracing::error!("cannot write the {name}, so lines are dropped: {error}");
@@ -112,14 +114,58 @@ fn write_out(name: &str, inbox: Receiver<Message>, gauges: &Gauges) {
                 }
                 gauges.backlog.fetch_sub(lines.len(), Relaxed);
             }
-            Message::Redirect(file) => {
-                target = file.map(|file| {
-                    let regular = file.metadata().is_ok_and(|it| it.is_file());
-                    (file, if regular { usize::MAX } else { PIPE_BUF })
-                });
-            }
+            Message::Redirect(file) => target = file.map(Target::new),
             Message::Flush(done) => drop(done),
         }
+    }
+}
+
+/// An open log, in which each record starts a line even after a write that was cut short.
+struct Target {
+    file: File,
+    is_regular: bool,
+    /// The last write here ended within a line.
+    torn: bool,
+    /// Nothing has been written since the file was opened, or since a failure.
+    resuming: bool,
+}
+
+impl Target {
+    fn new(file: File) -> Target {
+        Target {
+            is_regular: file.metadata().is_ok_and(|it| it.is_file()),
+            file,
+            torn: false,
+            resuming: true,
+        }
+    }
+
+    /// Leaves in `rest` what could not be written.
+    fn write(&mut self, rest: &mut &[u8]) -> io::Result<()> {
+        let piece = match self.is_regular {
+            true => usize::MAX,
+            false => PIPE_BUF,
+        };
+        if self.resuming && self.ends_within_a_line().unwrap_or(self.torn) {
+            write_lines(&mut self.file, piece, &mut &b"\n"[..])?;
+        }
+        let lines = *rest;
+        let result = write_lines(&mut self.file, piece, rest);
+        let written = &lines[..lines.len() - rest.len()];
+        self.torn = written.last().is_some_and(|&byte| byte != b'\n');
+        self.resuming = result.is_err();
+        result
+    }
+
+    /// The file knows best: another process may have torn a line, or a rotation emptied it.
+    fn ends_within_a_line(&self) -> Option<bool> {
+        // The log's own descriptor is for writing only.
+        let readable = || File::open(format!("/dev/fd/{}", self.file.as_raw_fd()));
+        let file = self.is_regular.then(readable)?.ok()?;
+        let mut last = [b'\n'];
+        let end = file.metadata().ok()?.len().saturating_sub(1);
+        file.read_at(&mut last, end).ok()?;
+        Some(last != [b'\n'])
     }
 }
 

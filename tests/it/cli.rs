@@ -1,5 +1,7 @@
 //! The commands: what they print, how they fail, and how they find the running proxy.
 
+mod instances;
+
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 

@@ -1,5 +1,7 @@
 //! The process: its start, its end, and what it tells its supervisor.
 
+#[cfg(target_os = "linux")]
+mod hung_files;
 mod resources;
 mod upgrade;
 
@@ -214,4 +216,33 @@ async fn systemd_is_told_of_the_start_a_reload_and_the_end() {
     assert_eq!(supervisor.hears().await, "READY=1\n");
     proxy.signal(Signal::SIGTERM);
     assert_eq!(supervisor.hears().await, "STOPPING=1\n");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn the_service_manager_may_listen_in_the_abstract_namespace() {
+    use std::os::{linux::net::SocketAddrExt, unix::net};
+    let folder = Folder::new();
+    let name = folder.path("notify").display().to_string();
+    let socket = net::UnixDatagram::bind_addr(&net::SocketAddr::from_abstract_name(&name).unwrap());
+    let socket = socket.unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let supervisor = Supervisor(socket.try_into().unwrap());
+    let folder = folder.env("NOTIFY_SOCKET", format!("@{name}"));
+    let _proxy = folder.start(Config::http(["127.0.0.1:1"])).await;
+    assert_eq!(supervisor.hears().await, "READY=1\n");
+}
+
+/// A node sends to a terminating pod only while that pod's readiness probe passes.
+#[tokio::test]
+async fn the_pods_readiness_probe_passes_throughout_the_shutdown_delay() {
+    let manifest = include_str!("../../deploy/kubernetes/deployment.yaml");
+    let (_, probe) = manifest.split_once("readinessProbe:").unwrap();
+    let path = probe.split_once("path: ").unwrap().1.split(',').next();
+    let backend = Backend::named(Http1, "a");
+    let proxy = Proxy::start(Config::http([backend.address()]).top("shutdown.delay = '1m'")).await;
+    proxy.signal(Signal::SIGTERM);
+    proxy.wait_for_log("shutting down").await;
+    assert_eq!(proxy.admin_get(path.unwrap()).await.status, 200);
+    assert_eq!(proxy.get("/").await.text(), "a");
 }

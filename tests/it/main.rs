@@ -8,6 +8,7 @@ mod admission;
 mod balancing;
 mod bodies;
 mod cli;
+mod dns;
 mod failures;
 mod faults;
 mod framing;

@@ -18,9 +18,11 @@ mod backend;
 mod body;
 mod client;
 mod config;
+mod dns;
 mod frames;
 mod listener;
 mod metrics;
+mod namespace;
 mod port;
 mod program;
 mod protocol;
@@ -33,6 +35,7 @@ mod wait;
 mod wire;
 
 pub use self::{
-    backend::*, body::*, client::*, config::*, frames::*, listener::*, metrics::*, port::*,
-    program::*, protocol::*, proxy::*, rig::*, tls::*, traffic::*, wait::*, wire::*,
+    backend::*, body::*, client::*, config::*, dns::*, frames::*, listener::*, metrics::*,
+    namespace::*, port::*, program::*, protocol::*, proxy::*, rig::*, tls::*, traffic::*, wait::*,
+    wire::*,
 };

@@ -4,29 +4,48 @@
 //! The proxy renders all text, so a command can be of another version than the proxy, as it is
 //! at every upgrade.
 
+mod find;
 mod socket;
+mod variables;
 
 use std::io::{self, BufRead, Write};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use crate::admin::Question;
-pub use socket::{ControlSocket, connect};
+pub use find::{Identity, connect};
+pub use socket::ControlSocket;
 
 const LONGEST_REQUEST: u64 = 4 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    Status { json: bool },
+    Status {
+        json: bool,
+    },
     Explain(Question),
-    Reload { dry_run: bool },
-    Drain { backend: BackendName, wait: bool },
-    Enable { backend: BackendName },
+    Reload {
+        dry_run: bool,
+    },
+    Drain {
+        backend: BackendName,
+        wait: bool,
+    },
+    Enable {
+        backend: BackendName,
+    },
     Upgrade,
+    /// Answered with an [`Identity`] in JSON.
+    Identify {
+        variables: variables::Variables,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, clap::Args)]
@@ -72,23 +91,24 @@ pub fn receive<T: DeserializeOwned>(mut peer: impl BufRead) -> io::Result<T> {
     }
 }
 
-/// The proxy's end of a connection.
-pub struct Caller(pub UnixStream);
+/// The proxy's end of a connection to a control socket.
+pub struct Connection(UnixStream);
 
-impl Caller {
-    pub async fn request(&mut self) -> io::Result<Request> {
+impl Connection {
+    /// Reads the connection's one request. The inner error says that it is not a `T`.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<serde_json::Result<T>> {
         let mut line = Vec::new();
         let mut reader = BufReader::new((&mut self.0).take(LONGEST_REQUEST));
-        reader.read_until(b'\n', &mut line).await?;
-        Ok(serde_json::from_slice(&line)?)
+        timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line)).await??;
+        Ok(serde_json::from_slice(&line))
     }
 
-    pub async fn reply(&mut self, reply: Reply) -> io::Result<()> {
-        self.0.write_all(&line(&reply)?).await
+    pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.0.write_all(&line(message)?).await
     }
 
-    /// Returns when the command has gone.
-    pub async fn left(&mut self) {
+    /// Returns when the other end has gone.
+    pub async fn closed(&mut self) {
         while self.0.read_u8().await.is_ok() {}
     }
 }

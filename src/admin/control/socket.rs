@@ -3,6 +3,7 @@
 //! By default it is in a folder that only its user can enter, under a name made from the
 //! configuration file's path. When `admin.socket` puts it elsewhere, a link stands at the default
 //! place. So a command needs nothing from the file's contents, which may be broken by then.
+//! Further instances of a file that uses variables take numbered names.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
@@ -11,15 +12,20 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt,
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access, geteuid};
 use socket2::{Domain, SockAddr, Socket, Type};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::config;
+use super::Connection;
+use super::variables::variables;
 
 /// What `RuntimeDirectory=evenkeel` gives a systemd service, whichever user it runs as.
 const SERVICE_FOLDER: &str = "/run/evenkeel";
+
+/// Of one file, for one user.
+const MAX_INSTANCES: usize = 64;
 
 /// A listening control socket. Its files stay until [`ControlSocket::remove`].
 #[derive(Clone, Debug)]
@@ -30,26 +36,49 @@ pub struct ControlSocket {
 }
 
 impl ControlSocket {
-    /// Listens at `chosen`, or else at the default place for the configuration `file`.
+    /// Listens at `chosen`, or else at a default place for the configuration `file`. It blocks.
     pub fn open(file: &Path, chosen: Option<&Path>) -> io::Result<ControlSocket> {
         let defaults = own_folder().map(|folder| places(&folder, file));
-        let (path, mut links) = match chosen {
-            Some(chosen) => (std::path::absolute(chosen)?, defaults.unwrap_or_default()),
+        let (mut socket, others) = match chosen {
+            Some(chosen) => {
+                let socket = ControlSocket::at(std::path::absolute(chosen)?)?;
+                (socket, defaults.unwrap_or_default())
+            }
             None => {
                 let mut places = defaults?;
-                (places.remove(0), places)
+                let place = places.remove(0);
+                // With no variable in the file, no command could ask for a second instance.
+                match variables(file).is_empty() {
+                    true => (ControlSocket::at(place)?, places),
+                    false => (first_free(&place, ControlSocket::at)?, places),
+                }
             }
         };
-        let listener = Arc::new(listen(&path).map_err(|error| at(&path, error))?);
-        // A link is a convenience, and another proxy may be using its place.
-        links.retain(|link| {
-            let left_by_a_crash = fs::read_link(link).is_ok_and(|target| target == path);
-            left_by_a_crash || vacate(link).and_then(|()| symlink(&path, link)).is_ok()
-        });
+        let link = |link: PathBuf| {
+            let left_by_a_crash = fs::read_link(&link).is_ok_and(|target| target == socket.path);
+            if !left_by_a_crash {
+                vacate(&link).and_then(|()| symlink(&socket.path, &link))?;
+            }
+            Ok(link)
+        };
+        // A link is a convenience.
+        socket.links = (others.iter().flat_map(|place| first_free(place, link))).collect();
+        Ok(socket)
+    }
+
+    /// Listens beside this socket, under a name that is this process's alone. It blocks.
+    pub fn open_beside(&self) -> io::Result<ControlSocket> {
+        ControlSocket::at(
+            self.path
+                .with_added_extension(std::process::id().to_string()),
+        )
+    }
+
+    fn at(path: PathBuf) -> io::Result<ControlSocket> {
         Ok(ControlSocket {
-            listener,
+            listener: Arc::new(listen(&path).map_err(|error| at(&path, error))?),
             path,
-            links,
+            links: Vec::new(),
         })
     }
 
@@ -62,10 +91,24 @@ impl ControlSocket {
         }
     }
 
-    pub fn listener(&self) -> io::Result<tokio::net::UnixListener> {
-        tokio::net::UnixListener::from_std(self.listener.try_clone()?)
+    /// Gives each new connection to `serve`, until the future is dropped.
+    pub fn accept<F: Fn(Connection)>(
+        &self,
+        serve: F,
+    ) -> io::Result<impl Future<Output = ()> + use<F>> {
+        let listener = tokio::net::UnixListener::from_std(self.listener.try_clone()?)?;
+        Ok(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((stream, _)) => serve(Connection(stream)),
+                    // Out of descriptors. The command waits in the queue.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                }
+            }
+        })
     }
 
+    /// Removes its files, and so blocks.
     pub fn remove(self) {
         for path in self.links.iter().chain([&self.path]) {
             // What cannot be removed is stale, and the next start replaces it.
@@ -80,35 +123,32 @@ impl AsFd for ControlSocket {
     }
 }
 
-/// Connects to the proxy that serves `file`. The error says where it looked.
-pub fn connect(file: &Path) -> Result<UnixStream, String> {
+/// Every default path at which a proxy for `file` may be, and whether it is a first instance's.
+pub fn default_paths(file: &Path) -> impl Iterator<Item = (PathBuf, bool)> {
     let trusted = |folder: &PathBuf| folder == SERVICE_FOLDER || !is_foreign(folder);
     let folders = user_folders().chain([SERVICE_FOLDER.into()]);
-    let defaults = folders.filter(trusted).flat_map(|it| places(&it, file));
-    let mut looked = Vec::new();
-    let mut denied = false;
-    for path in config::admin_socket(file).into_iter().chain(defaults) {
-        let error = match UnixStream::connect(&path) {
-            Ok(stream) => return Ok(stream),
-            Err(error) => error,
-        };
-        denied |= error.kind() == ErrorKind::PermissionDenied;
-        let found = match error.kind() {
-            ErrorKind::NotFound => String::new(),
-            ErrorKind::ConnectionRefused => " (left by a proxy that has exited)".into(),
-            _ => format!(" ({error})"),
-        };
-        let line = format!("\n  {}{found}", path.display());
-        if !looked.contains(&line) {
-            looked.push(line);
-        }
+    let places = folders.filter(trusted).flat_map(|it| places(&it, file));
+    places.flat_map(|place| (0..MAX_INSTANCES).map(move |n| (numbered(&place, n), n == 0)))
+}
+
+fn numbered(place: &Path, instance: usize) -> PathBuf {
+    match instance {
+        0 => place.into(),
+        _ => place.with_extension(format!("{instance}.sock")),
     }
-    let (file, looked) = (file.display(), looked.concat());
-    let verdict = match denied {
-        true => format!("only the user who runs the proxy for {file} can control it"),
-        false => format!("no proxy is running with {file} as this user"),
+}
+
+/// Calls `take` with each of the place's names, until one is not in use.
+fn first_free<T>(place: &Path, take: impl Fn(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let in_use = |error: &io::Error| {
+        matches!(
+            error.kind(),
+            ErrorKind::AddrInUse | ErrorKind::AlreadyExists
+        )
     };
-    Err(format!("{verdict}; looked for its socket at{looked}"))
+    let mut outcomes = (0..MAX_INSTANCES).map(|instance| take(numbered(place, instance)));
+    let free = outcomes.find(|outcome| !outcome.as_ref().is_err_and(in_use));
+    free.unwrap_or_else(|| Err(io::Error::other("too many proxies run with this file")))
 }
 
 fn listen(path: &Path) -> io::Result<UnixListener> {
@@ -132,7 +172,10 @@ fn vacate(path: &Path) -> io::Result<()> {
         return Err(io::Error::other("something else is there"));
     }
     match UnixStream::connect(path) {
-        Ok(_) => Err(io::Error::other("a running proxy is using it")),
+        Ok(_) => Err(io::Error::new(
+            ErrorKind::AddrInUse,
+            "a running proxy is using it",
+        )),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(error),
         Err(_) => fs::remove_file(path),
     }

@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Formatter};
 use http::HeaderValue;
 
 use super::Status;
-use super::cells::{Column, FRONTEND_COLUMNS, GLANCE, SHARE, STATE, Tone};
-use super::status::{Backend, Pool};
+use super::cells::{Column, FRONTEND_COLUMNS, SHARE, SHORT_LIST, STATE, Tone};
+use super::status::{BackendStatus, PoolStatus};
 
 /// The most backends of one pool that are listed. The filter finds the others.
 const MAX_ROWS: usize = 1000;
@@ -55,13 +55,13 @@ fn main(f: &mut Formatter, status: &Status, filter: &str) -> fmt::Result {
     writeln!(f, "</section>")?;
     // A pool in trouble must not hide under a long list.
     let mut pools = Vec::from_iter(&status.pools);
-    if pools.iter().map(|it| it.backends.len()).sum::<usize>() > GLANCE {
+    if pools.iter().map(|it| it.backends.len()).sum::<usize>() > SHORT_LIST {
         pools.sort_by_cached_key(|pool| pool.health().0);
     }
     pools.iter().try_for_each(|it| pool(f, it, filter))
 }
 
-fn pool(f: &mut Formatter, pool: &Pool, filter: &str) -> fmt::Result {
+fn pool(f: &mut Formatter, pool: &PoolStatus, filter: &str) -> fmt::Result {
     let matches = |text: &str| filter.is_empty() || text.to_lowercase().contains(filter);
     let mut rows = pool.rows();
     if !matches(&pool.name) {
@@ -84,7 +84,7 @@ fn pool(f: &mut Formatter, pool: &Pool, filter: &str) -> fmt::Result {
         f,
         &pool.columns(),
         rows,
-        |title, backend: &Backend| match title {
+        |title, backend: &BackendStatus| match title {
             STATE => Some(Mark::Tone(backend.tone())),
             SHARE => backend.share.map(Mark::Bar),
             _ => None,
@@ -143,7 +143,7 @@ fn warnings(f: &mut Formatter, mut warnings: impl Iterator<Item = String>) -> fm
 fn class(tone: Tone) -> &'static str {
     match tone {
         Tone::Bad => "bad",
-        Tone::Wary => "wary",
+        Tone::Warning => "wary",
         Tone::Good => "good",
     }
 }

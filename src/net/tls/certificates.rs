@@ -47,7 +47,10 @@ impl Certificates {
     }
 
     pub fn refresh(&self) {
-        let mut watched = self.watched.lock();
+        // An earlier call that hangs on one of these files must not take this one with it.
+        let Some(mut watched) = self.watched.try_lock() else {
+            return;
+        };
         let mut renewed = false;
         for one in watched.iter_mut() {
             renewed |= one.renew();

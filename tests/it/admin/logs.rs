@@ -202,3 +202,31 @@ async fn a_full_pipe_on_standard_output_holds_up_no_command() {
     proxy.signal(Signal::SIGTERM);
     assert!(proxy.wait_for_exit().await.success());
 }
+
+#[tokio::test]
+async fn after_a_full_disk_each_record_starts_a_line() {
+    let backend = Backend::named(Http1, "a");
+    // The shell's limit on a file's size is in blocks of 512 bytes. This leaves room for 20.
+    let nearly_full = format!("{}\n", "x".repeat(64 * KIB - 21));
+    let folder = Folder::new().file("access.log", &nearly_full);
+    let config =
+        Config::http([backend.address()]).top("log = { access = 'access.log', format = 'json' }");
+    let proxy = folder.ulimit("-f 128").start(&config).await;
+    proxy.get("/torn").await;
+    proxy.wait_for_metric("log_lines_dropped_total", 1).await;
+
+    let torn = proxy.folder.read("access.log").split_off(nearly_full.len());
+    assert_eq!(torn.len(), 20);
+    // The second is as a process finds the file after another has torn it.
+    for reopens in [false, true] {
+        std::fs::write(proxy.folder.path("access.log"), &torn).unwrap();
+        if reopens {
+            proxy.reload(&config).await;
+        }
+        proxy.get("/whole").await;
+        let log = async || Some(proxy.folder.read("access.log")).filter(|it| it.ends_with("}\n"));
+        let log = eventually_some("a record is written", log).await;
+        let record = log.strip_prefix(&format!("{torn}\n")).unwrap();
+        assert!(serde_json::from_str::<Value>(record).is_ok(), "{log}");
+    }
+}

@@ -213,3 +213,78 @@ async fn a_sighup_during_an_upgrade_reaches_the_successor() {
     upgrade(&folder).await;
     old.wait_for_log("reloaded").await;
 }
+
+#[tokio::test]
+async fn a_drain_waits_for_the_work_of_every_process_that_was_replaced() {
+    let (a, b) = (Server::echo("a"), Server::echo("b"));
+    let config = |backends: &[&Server]| {
+        Config::tcp(backends.iter().map(|it| it.address())).top("shutdown.timeout = 'off'")
+    };
+    let mut proxy = Proxy::start(config(&[&a])).await;
+    let mut sessions = Vec::new();
+    for opens_one in [true, false, true] {
+        if opens_one {
+            sessions.push(proxy.wire().await);
+            sessions.last_mut().unwrap().expect("a").await;
+        }
+        upgrade(&proxy.folder).await;
+    }
+    proxy.reload(config(&[&a, &b])).await;
+    let idle = proxy.cli(&["drain", "app", "b", "--wait"]).await;
+    assert_has(&idle.success(), "app/b is drained");
+
+    let mut drain = Program::start(&mut proxy.folder.command(&["drain", "app", "a", "--wait"]));
+    drain.wait_for_log("2 in flight").await;
+    sessions.pop();
+    drain.wait_for_log("1 in flight").await;
+    assert!(drain.is_running());
+    sessions.pop();
+    assert!(drain.wait_for_exit().await.success());
+    assert!(proxy.wait_for_exit().await.success());
+    let sockets = async || fs::read_dir(proxy.folder.path("evenkeel")).unwrap().count();
+    eventually_eq("the sockets that are left", 1, sockets).await;
+}
+
+#[tokio::test]
+async fn enable_and_drain_reach_the_old_process_and_its_queue() {
+    let (a, b) = (Backend::manual(Http1), Backend::named(Http1, "b"));
+    let config = Config::http([a.address()])
+        .backend(b.address(), "drain = true")
+        .top("shutdown.timeout = 'off'")
+        .pool("admission = { max_active = 1, queue_timeout = '1m' }");
+    let proxy = Proxy::start(config).await;
+    let (mut running, mut queued) = (proxy.wire().await, proxy.wire().await);
+    running.send(raw_get("/")).await;
+    let _unanswered = a.next().await;
+    queued.send(raw_get("/")).await;
+    proxy.wait_for_metric("queue_length", 1).await;
+    upgrade(&proxy.folder).await;
+    proxy.cli(&["enable", "app", "b"]).await.success();
+    assert_eq!(queued.message().await.text(), "b");
+    let said = proxy.cli(&["drain", "app", "a"]).await.success();
+    assert_has(&said, "1 in flight");
+}
+
+/// The service manager is told of a death only if it is the dead process's parent.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_successor_is_not_the_child_of_the_process_that_drains() {
+    let server = Server::echo("a");
+    let config = Config::tcp([server.address()]).top("shutdown.timeout = 'off'");
+    let mut proxy = Proxy::start(config).await;
+    let mut session = proxy.wire().await;
+    session.expect("a").await;
+    let successor = upgrade(&proxy.folder).await;
+    assert_eq!(proxy.status().await["pid"], successor.as_raw());
+    let status = fs::read_to_string(format!("/proc/{successor}/status")).unwrap();
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:\t"));
+    let parent: i32 = parent.unwrap().parse().unwrap();
+    // It has been adopted by one of this test's ancestors, which is what a manager would be.
+    let group = nix::unistd::getpgid(Some(Pid::from_raw(parent)));
+    assert_ne!(group, Ok(proxy.pid()));
+
+    kill(successor, Signal::SIGKILL).unwrap();
+    session.send("still").await;
+    session.expect("still").await;
+    assert!(proxy.is_running());
+}

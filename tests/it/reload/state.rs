@@ -1,6 +1,6 @@
 //! What a reload leaves as it is, and `drain` and `enable`.
 
-use super::served_by;
+use super::{raw_frontend, served_by};
 use crate::cli::assert_has;
 use crate::support::*;
 
@@ -154,4 +154,52 @@ async fn a_refused_file_shows_its_secrets_only_to_the_command() {
     proxy.reload(config()).await;
     proxy.wait_for_log("reloaded").await;
     assert!(!proxy.log().contains("hun ter"));
+}
+
+#[tokio::test]
+async fn a_removed_pool_and_frontend_are_shown_until_their_work_ends() {
+    let server = Server::echo("hi");
+    let (without, with) = (
+        Config::http(["127.0.0.1:1"]),
+        raw_frontend(server.address()),
+    );
+    let with = without.clone().top(with);
+    let proxy = Proxy::start(&with).await;
+    let mut session = Wire::connect(proxy.address("raw")).await;
+    session.expect("hi").await;
+    let (active, open) = (
+        r#"backend_active{pool="raw"}"#,
+        r#"connections_active{frontend="raw"}"#,
+    );
+    // What comes back takes its running work with it.
+    for (config, removed) in [(&without, true), (&with, false), (&without, true)] {
+        proxy.reload(config).await;
+        let (status, metrics) = (proxy.status().await, proxy.metrics().await);
+        for kind in ["frontends", "pools"] {
+            let listed = status[kind].as_array().unwrap().iter();
+            let raw = listed.filter(|it| it["name"] == "raw");
+            assert_eq!(Vec::from_iter(raw.map(|it| &it["removed"])), [removed]);
+        }
+        assert_eq!([active, open].map(|it| metrics.count(it)), [1, 1]);
+    }
+    let backend = proxy.backends("raw").await.remove(0);
+    assert_eq!(backend["state"], "removed");
+    assert_eq!(
+        proxy
+            .metrics()
+            .await
+            .get(r#"backends{pool="raw",state="up"}"#),
+        None
+    );
+    assert_has(&proxy.cli(&["status"]).await.success(), "pool raw: removed");
+
+    let drain = ["drain", "raw", backend["name"].as_str().unwrap(), "--wait"];
+    let mut drain = Program::start(&mut proxy.folder.command(&drain));
+    drain.wait_for_log("1 in flight").await;
+    drop(session);
+    assert!(drain.wait_for_exit().await.success());
+    eventually("its series are gone", async || {
+        !proxy.metrics().await.0.contains("\"raw\"")
+    })
+    .await;
 }

@@ -1,0 +1,243 @@
+//! `drain` and `enable`, in this process and in those that it has replaced.
+//!
+//! After an upgrade the old process still has work on the backends. It answers [`Query`]s on a
+//! socket of its own until it exits, so that a drain stops its new work too and counts the rest.
+
+use std::io::{self, BufReader, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::unistd::{Pid, getppid};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use super::error::{Error, SHUTTING_DOWN};
+use super::pools::SharedPools;
+use crate::admin::control::{BackendName, Connection, ControlSocket, Reply, receive, send};
+use crate::balance::{self, State};
+use crate::net::clock;
+use crate::{admin, blocking};
+
+/// How often `drain --wait` counts, and how often at most it says so.
+const RECOUNT: Duration = Duration::from_millis(50);
+const PROGRESS: Duration = Duration::from_millis(500);
+
+/// How long an old process has to answer, before its work counts as unknown.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
+
+const MOST_SUGGESTED: usize = 10;
+
+pub struct Drains {
+    pools: SharedPools,
+    state: Arc<admin::State>,
+    old_processes: OldProcesses,
+}
+
+/// The processes that this one has replaced, directly or not. Any of them may have exited.
+#[derive(Clone, Default)]
+pub struct OldProcesses {
+    pub sockets: Vec<PathBuf>,
+    /// This process's parent, if it answers no query. It may have work until it exits.
+    pub silent_parent: Option<Pid>,
+}
+
+/// What a successor asks. The answer is the number in flight on the backend.
+#[derive(Serialize, Deserialize)]
+struct Query {
+    backend: BackendName,
+    /// To set, before counting.
+    drained: Option<bool>,
+}
+
+/// The work on one backend.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct InFlight {
+    count: u64,
+    /// An old process runs, and has not said what it has.
+    incomplete: bool,
+}
+
+impl InFlight {
+    fn is_none(self) -> bool {
+        self == InFlight::default()
+    }
+}
+
+impl std::fmt::Display for InFlight {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} in flight", self.count)?;
+        match self.incomplete {
+            true => write!(f, ", and perhaps more in a process from before an upgrade"),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Drains {
+    pub fn new(pools: SharedPools, state: Arc<admin::State>, old: OldProcesses) -> Drains {
+        Drains {
+            pools,
+            state,
+            old_processes: old,
+        }
+    }
+
+    pub fn old_processes(&self) -> &OldProcesses {
+        &self.old_processes
+    }
+
+    /// A backend that is no longer configured can be drained for as long as it has work.
+    pub async fn drain(&self, name: &BackendName) -> Result<String, Error> {
+        let found = self.set_drained(name, true).await?;
+        let left = self.in_flight(name, Some(true)).await;
+        let warning = match found {
+            Err(missing) if left.count == 0 => return Err(missing),
+            Ok(_) if !find_pool(&self.state, &name.pool)?.is_serving() => {
+                format!("\nwarning: no backend of pool {} is up now", name.pool)
+            }
+            _ => String::new(),
+        };
+        Ok(format!("{name} takes no new work; {left}{warning}"))
+    }
+
+    pub async fn enable(&self, name: &BackendName) -> Result<String, Error> {
+        let states = self.set_drained(name, false).await??;
+        self.in_flight(name, Some(false)).await;
+        Ok(match states.first() {
+            Some(state) if !states.contains(&State::Up) => {
+                format!("{name} is enabled, but {state}")
+            }
+            _ => format!("{name} is enabled"),
+        })
+    }
+
+    /// Returns when the backend has no work left. Meanwhile it tells `asker` how much it has.
+    pub async fn wait(&self, name: &BackendName, asker: &mut Connection) -> Result<String, Error> {
+        let (mut said, mut said_at) = (None, Instant::now());
+        loop {
+            let left = self.in_flight(name, None).await;
+            let pool = find_pool(&self.state, &name.pool);
+            if pool.is_ok_and(|pool| !pool.is_drained(&name.backend)) {
+                return Err(format!("{name} has been enabled again").into());
+            }
+            if left.is_none() {
+                return Ok(format!("{name} is drained"));
+            }
+            if left != *said.get_or_insert(left) && said_at.elapsed() >= PROGRESS {
+                (said, said_at) = (Some(left), Instant::now());
+                asker.send(&Reply::Progress(left.to_string())).await?;
+            }
+            if timeout(RECOUNT, asker.closed()).await.is_ok() {
+                return Err("the command has left".into());
+            }
+        }
+    }
+
+    /// In this process alone. The inner error says that there is no such backend.
+    async fn set_drained(
+        &self,
+        name: &BackendName,
+        drained: bool,
+    ) -> Result<Result<Vec<State>, Error>, Error> {
+        match self.pools.lock().await.is_frozen() {
+            true => Err(SHUTTING_DOWN.into()),
+            false => Ok(set_drained(&self.state, name, drained)),
+        }
+    }
+
+    /// In all processes. The old ones first drain or enable the backend, if `drained` says so.
+    async fn in_flight(&self, name: &BackendName, drained: Option<bool>) -> InFlight {
+        let OldProcesses {
+            sockets,
+            silent_parent,
+        } = self.old_processes.clone();
+        let mut total = InFlight {
+            count: active_on(&self.state, name),
+            incomplete: silent_parent == Some(getppid()),
+        };
+        for socket in sockets {
+            let backend = name.clone();
+            let asked = blocking::with_files(move || ask(&socket, &Query { backend, drained }));
+            match asked.await.flatten() {
+                Ok(count) => total.count += count,
+                Err(_) => total.incomplete = true,
+            }
+        }
+        total
+    }
+}
+
+/// Answers the queries on `socket`, until it is dropped.
+pub fn answer_successors(
+    socket: &ControlSocket,
+    state: Arc<admin::State>,
+) -> io::Result<impl Future<Output = ()> + use<>> {
+    socket.accept(move |mut connection| {
+        let state = state.clone();
+        spawn_local(async move {
+            let Query { backend, drained } = connection.receive().await??;
+            if let Some(drained) = drained {
+                set_drained(&state, &backend, drained).ok();
+            }
+            connection.send(&active_on(&state, &backend)).await
+        });
+    })
+}
+
+/// Blocks. A process that has exited has no work.
+fn ask(socket: &Path, query: &Query) -> io::Result<u64> {
+    let gone = [ErrorKind::NotFound, ErrorKind::ConnectionRefused];
+    let process = match UnixStream::connect(socket) {
+        Err(error) if gone.contains(&error.kind()) => return Ok(0),
+        connected => connected?,
+    };
+    process.set_read_timeout(Some(QUERY_TIMEOUT))?;
+    send(&process, query)?;
+    receive(BufReader::new(process))
+}
+
+/// Gives the states of the backends that answer to `name`.
+fn set_drained(state: &admin::State, name: &BackendName, on: bool) -> Result<Vec<State>, Error> {
+    let pool = find_pool(state, &name.pool)?;
+    let Some(named) = pool.set_drained(&name.backend, on, clock::now()) else {
+        let missing = format!("no backend `{}` in pool `{}`", name.backend, name.pool);
+        let backends = pool.backends();
+        let names = backends.iter().map(|backend| backend.name());
+        return Err(not_found(missing, &name.backend, names));
+    };
+    Ok(named.iter().map(|backend| backend.state()).collect())
+}
+
+fn active_on(state: &admin::State, name: &BackendName) -> u64 {
+    let pool = find_pool(state, &name.pool).ok();
+    (pool.and_then(|pool| pool.active_on(&name.backend))).unwrap_or(0)
+}
+
+/// A configured pool, or a removed one that still has work.
+fn find_pool(state: &admin::State, name: &str) -> Result<Arc<balance::Pool>, Error> {
+    let (snapshot, removed) = (state.snapshot(), state.removed());
+    let pools = snapshot.pools.iter().chain(&removed.pools);
+    match pools.clone().find(|plan| plan.settings.name == name) {
+        Some(plan) => Ok(plan.balance.clone()),
+        None => {
+            let names = pools.map(|plan| plan.settings.name.as_str());
+            Err(not_found(format!("no pool `{name}`"), name, names))
+        }
+    }
+}
+
+/// Lists the names that there are, the most alike first.
+fn not_found<'a>(missing: String, wanted: &str, names: impl Iterator<Item = &'a str>) -> Error {
+    let mut names: Vec<_> = names.collect();
+    names.sort_by_cached_key(|name| strsim::levenshtein(name, wanted));
+    if names.len() > MOST_SUGGESTED {
+        names.splice(MOST_SUGGESTED.., ["..."]);
+    }
+    match names.is_empty() {
+        true => missing.into(),
+        false => format!("{missing}; there is: {}", names.join(", ")).into(),
+    }
+}

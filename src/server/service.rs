@@ -1,0 +1,252 @@
+//! What is in service: the settings, and the listeners, workers and pools that carry them out.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::task::{JoinSet, spawn_local};
+use tokio::time::sleep;
+use tracing::{error, info};
+
+use super::capacity::Capacity;
+use super::error::Error;
+use super::listeners::{self, Binding, Owner};
+use super::plans::{self, Commits};
+use super::pools::{Pools, SharedPools};
+use super::source::Checked;
+use super::stop::Stop;
+use super::workers::{Order, Workers};
+use crate::config::Config;
+use crate::net::clock;
+use crate::proxy::Snapshot;
+use crate::telemetry::{Logs, PreparedLogs};
+use crate::upstream::discovery::{Changes, SavedEndpoints, Sources};
+use crate::upstream::probe::Probes;
+use crate::{admin, balance, blocking};
+
+/// How often certificates' files are looked at.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Service {
+    pub config: Config,
+    pub workers: Workers,
+    pub pools: SharedPools,
+    pub logs: Logs,
+    pub state: Arc<admin::State>,
+    capacity: Capacity,
+    bindings: Arc<[Binding]>,
+    /// Accepting on the admin listener.
+    admin: JoinSet<()>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// What one process's service carries on from another's, in an upgrade.
+#[derive(Default)]
+pub struct Inherited {
+    pub bindings: Vec<Binding>,
+    pub pools: HashMap<String, balance::Saved>,
+    pub endpoints: SavedEndpoints,
+}
+
+/// New settings with their sockets bound and their sources running. Dropping it undoes both.
+pub struct Staged {
+    pub checked: Checked,
+    pub bindings: Vec<Binding>,
+    pub sources: Sources,
+}
+
+impl Service {
+    /// Binds the listeners and starts the workers. No client is accepted until [`Service::begin`].
+    pub async fn new(
+        checked: Checked,
+        (sources, changes): (Sources, Changes),
+        mut inherited: Inherited,
+        capacity: Capacity,
+        logs: &Logs,
+        stop: &Stop,
+    ) -> Result<Service, Error> {
+        let (config, count) = (checked.config.clone(), checked.workers);
+        let bindings = listeners::bind(&config, &inherited.bindings, count)?;
+        logs.apply(open_logs(&config).await?);
+        let stop = stop.clone();
+        let (workers, threads) = Workers::spawn(count, logs, move || stop.fail()).await?;
+
+        sources.restore(inherited.endpoints);
+        let members = plans::members(&config, &sources);
+        let (snapshot, commits) = plans::build(checked, members, &Snapshot::default(), capacity);
+        commits.apply();
+        for pool in &snapshot.pools {
+            if let Some(saved) = inherited.pools.remove(&pool.settings.name) {
+                pool.balance.restore(saved, clock::now());
+            }
+        }
+        let state = admin::State::new(logs.clone(), Arc::new(snapshot));
+        spawn_local(renew_certificates(state.clone()));
+        let waking = workers.clone();
+        let probes = Probes::new(move || drop(waking.order(Order::Wake)));
+        Ok(Service {
+            pools: Pools::start(sources, changes, probes, state.clone()),
+            config,
+            workers,
+            logs: logs.clone(),
+            state,
+            capacity,
+            bindings: bindings.into(),
+            admin: JoinSet::new(),
+            threads,
+        })
+    }
+
+    /// Starts to probe and to accept.
+    pub async fn begin(&mut self) {
+        let (bindings, pools) = (std::mem::take(&mut self.bindings), self.pools.clone());
+        let (mut pools, snapshot) = (pools.lock().await, self.state.snapshot());
+        let (sources, commits) = (pools.sources().clone(), Commits::default());
+        self.state.set_ready(true);
+        (self.publish(&mut pools, snapshot, sources, commits, bindings)).await;
+        let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
+        let (workers, descriptors) = (self.workers.count(), self.capacity.descriptors);
+        info!(version, pid, workers, descriptors, "serving");
+    }
+
+    /// Readies `checked` to be applied. What is in service is not disturbed, even if this fails or
+    /// is cancelled.
+    pub async fn stage(&self, checked: Checked) -> Result<Staged, Error> {
+        let current = self.pools.lock().await.sources().clone();
+        Ok(Staged {
+            sources: current.follow(&checked.config).await,
+            bindings: listeners::bind(&checked.config, &self.bindings, self.workers.count())?,
+            checked,
+        })
+    }
+
+    /// Puts staged settings into service. Only a bug can fail it, and then nothing has changed.
+    pub async fn apply(&mut self, staged: Staged, logs: PreparedLogs) -> Result<(), Error> {
+        let Staged {
+            checked,
+            bindings,
+            sources,
+        } = staged;
+        let pools = self.pools.clone();
+        let mut pools = pools.lock().await;
+        let (config, capacity) = (checked.config.clone(), self.capacity);
+        let members = plans::members(&config, &sources);
+        // What comes back while it is still at work carries on, with that work counted.
+        let (mut old, current) = (self.state.removed(), self.state.snapshot());
+        old.frontends.extend(current.frontends.iter().cloned());
+        old.pools.extend(current.pools.iter().cloned());
+        let built = blocking::run(move || plans::build(checked, members, &old, capacity));
+        let (snapshot, commits) = built.await?;
+
+        self.logs.apply(logs);
+        self.config = config;
+        listeners::seal_unused(&self.bindings, &bindings).await;
+        let (snapshot, bindings) = (Arc::new(snapshot), bindings.into());
+        (self.publish(&mut pools, snapshot, sources, commits, bindings)).await;
+        // Only now, so that the old settings are freed here and not on a worker.
+        drop(current);
+        Ok(())
+    }
+
+    async fn publish(
+        &mut self,
+        pools: &mut Pools,
+        snapshot: Arc<Snapshot>,
+        sources: Sources,
+        commits: Commits,
+        bindings: Arc<[Binding]>,
+    ) {
+        for binding in bindings.iter() {
+            binding.tune(&self.config);
+        }
+        (self.capacity).set_budget(&self.config, &bindings, self.workers.count());
+        self.workers.order(Order::KeepOnly(bindings.clone())).await;
+        commits.apply();
+        let applied = self.workers.order(Order::Apply(snapshot.clone()));
+        pools.publish(snapshot, sources);
+        applied.await;
+        self.workers.order(Order::Serve(bindings.clone())).await;
+
+        let is_new = |new: &&Binding| !self.bindings.iter().any(|old| old.continues(new));
+        let new: Vec<_> = bindings.iter().filter(is_new).collect();
+        if self.config.admin.listen.is_none() {
+            self.admin.shutdown().await;
+        } else if let Some(admin) = new.iter().find(|it| it.owner == Owner::Admin) {
+            self.admin.shutdown().await;
+            if let Err(error) = self.serve_admin(admin) {
+                error!(%error, "cannot serve on the admin listener");
+            }
+        }
+        listeners::announce(new).await;
+        self.bindings = bindings;
+    }
+
+    fn serve_admin(&mut self, binding: &Binding) -> io::Result<()> {
+        for socket in &binding.group.sockets {
+            let listener = tokio::net::TcpListener::from_std(socket.try_clone()?.into())?;
+            (self.admin).spawn_local(admin::serve(listener, self.state.clone()));
+        }
+        Ok(())
+    }
+
+    /// The sockets and the state as they are now, for a successor.
+    pub fn save(&self, pools: &Pools) -> Inherited {
+        let (snapshot, now) = (self.state.snapshot(), clock::now());
+        let saved =
+            (snapshot.pools.iter()).map(|it| (it.settings.name.clone(), it.balance.save(now)));
+        Inherited {
+            bindings: self.bindings.to_vec(),
+            pools: saved.collect(),
+            endpoints: pools.sources().save(),
+        }
+    }
+
+    /// Lets handshakes finish on the frontends' sockets, and refuses new ones.
+    pub async fn seal_frontends(&self) {
+        let mut admin = self.bindings.to_vec();
+        admin.retain(|binding| binding.owner == Owner::Admin);
+        listeners::seal_unused(&self.bindings, &admin).await;
+    }
+
+    /// Serves what is in the accept queues, and lets go of the frontends' sockets.
+    pub async fn close_frontends(&mut self) {
+        self.bindings = Arc::default();
+        self.workers.order(Order::KeepOnly(Arc::default())).await;
+    }
+
+    pub async fn close_admin(&mut self) {
+        self.admin.shutdown().await;
+    }
+
+    /// Cuts the connections that are left, and waits for the workers' threads to end.
+    pub async fn exit(&mut self) -> io::Result<()> {
+        self.workers.order(Order::Exit).await;
+        let threads = std::mem::take(&mut self.threads);
+        blocking::run(|| threads.into_iter().for_each(|thread| drop(thread.join()))).await
+    }
+}
+
+/// Opens the access log, which creates it. So this is the last step that may refuse settings.
+pub async fn open_logs(config: &Config) -> io::Result<PreparedLogs> {
+    let settings = config.log.clone();
+    let opened = blocking::with_files(move || Logs::prepare(&settings));
+    opened.await.flatten()
+}
+
+async fn renew_certificates(state: Arc<admin::State>) {
+    loop {
+        sleep(RENEWAL_INTERVAL).await;
+        let snapshot = state.snapshot();
+        let served = Vec::from_iter(snapshot.frontends.iter().filter_map(|it| it.tls.clone()));
+        drop(snapshot);
+        if served.is_empty() {
+            continue;
+        }
+        let refreshed = blocking::with_files(move || served.iter().for_each(|tls| tls.refresh()));
+        if let Err(error) = refreshed.await {
+            error!(%error, "cannot look for renewed certificates");
+        }
+    }
+}
