@@ -98,6 +98,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has run out of descriptors, ports or memory"
 
+      - alert: EvenkeelBudgetShort
+        expr: evenkeel_budget_used / evenkeel_budget_limit > 13 / 16
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is running short of {{ $labels.resource }}"
+
       - alert: EvenkeelReloadFailed
         expr: evenkeel_config_last_reload_successful == 0
         for: 5m

@@ -171,3 +171,17 @@ tests:
     alert_rule_test:
       - { alertname: EvenkeelErrors, eval_time: 11m }
       - { alertname: EvenkeelErrors, eval_time: 16m }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_budget_used{instance="lb", resource="memory"}'
+        values: 80x9 90x20
+      - series: 'evenkeel_budget_limit{instance="lb", resource="memory"}'
+        values: 100x30
+    alert_rule_test:
+      - { alertname: EvenkeelBudgetShort, eval_time: 12m }
+      - alertname: EvenkeelBudgetShort
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lb, resource: memory }
+            exp_annotations: { summary: 'lb is running short of memory' }

@@ -8,6 +8,7 @@ use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use super::State;
 use super::state::Listing;
 use crate::balance::{self, BackendReport, PoolReport};
+use crate::net::budget;
 use crate::proxy::{FrontendPlan, PoolPlan};
 use crate::telemetry::{BUCKETS, Distribution};
 
@@ -60,6 +61,8 @@ families! {
     config_reloads_total: COUNTER "Reloads that were applied or refused.",
     config_last_reload_successful: GAUGE "0 if the latest reload was refused.",
     log_lines_dropped_total: COUNTER "Log lines that could not be written.",
+    budget_used: GAUGE "Bytes of memory, or descriptors, that traffic holds.",
+    budget_limit: GAUGE "The most that it may hold.",
     build_info: GAUGE "Always 1.",
 }
 
@@ -175,6 +178,14 @@ impl Families {
         for (log, count) in state.logs.dropped() {
             self.log_lines_dropped_total
                 .add(&[("log", log)], count as f64);
+        }
+        for (resource, gauge) in [
+            ("memory", budget::memory()),
+            ("descriptors", budget::descriptors()),
+        ] {
+            let labels = [("resource", resource)];
+            self.budget_used.add(&labels, gauge.used as f64);
+            self.budget_limit.add(&labels, gauge.limit as f64);
         }
         self.build_info
             .add(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);

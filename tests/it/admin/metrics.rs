@@ -51,7 +51,7 @@ async fn requests_are_counted_over_workers_and_by_route_name_over_reloads() {
 #[tokio::test]
 async fn bytes_are_what_the_client_sent_and_got() {
     let server = Server::echo("hi");
-    let proxy = Proxy::start(Config::tcp([server.address()])).await;
+    let proxy = Proxy::start(Config::tcp([server.address()]).top("max_memory = '64MiB'")).await;
     let mut session = proxy.wire().await;
     session.send("12345").await;
     session.expect("hi12345").await;
@@ -59,6 +59,13 @@ async fn bytes_are_what_the_client_sent_and_got() {
     // A session may last for days, so its bytes count as they pass.
     proxy.wait_for_metric("received_bytes_total", 5).await;
     proxy.wait_for_metric("sent_bytes_total", 7).await;
+    proxy
+        .wait_for_metric(r#"budget_used{resource="descriptors"}"#, 2)
+        .await;
+    assert_eq!(
+        proxy.count(r#"budget_limit{resource="memory"}"#).await,
+        64 << 20
+    );
 }
 
 #[tokio::test]
