@@ -192,12 +192,7 @@ impl Handler {
             Request::Upgrade => self.queue.run(Operation::Upgrade).await,
             Request::Enable { backend } => self.drains.enable(&backend).await,
             Request::Drain { backend, wait } => {
-                let begun = self.drains.drain(&backend).await?;
-                if !wait {
-                    return Ok(begun);
-                }
-                asker.send(&Reply::Progress(begun)).await?;
-                self.drains.wait(&backend, asker).await
+                self.drains.drain(&backend, wait.then_some(asker)).await
             }
         }
     }

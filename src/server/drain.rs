@@ -89,8 +89,13 @@ impl Drains {
         &self.old_processes
     }
 
-    /// A backend that is no longer configured can be drained for as long as it has work.
-    pub async fn drain(&self, name: &BackendName) -> Result<String, Error> {
+    /// A backend that is no longer configured can be drained for as long as it has work. With a
+    /// `waiter`, it returns when there is none, and meanwhile says how much is left.
+    pub async fn drain(
+        &self,
+        name: &BackendName,
+        waiter: Option<&mut Connection>,
+    ) -> Result<String, Error> {
         let found = self.set_drained(name, true).await?;
         let left = self.in_flight(name, Some(true)).await;
         let warning = match found {
@@ -100,7 +105,12 @@ impl Drains {
             }
             _ => String::new(),
         };
-        Ok(format!("{name} takes no new work; {left}{warning}"))
+        let begun = format!("{name} takes no new work; {left}{warning}");
+        let Some(waiter) = waiter else {
+            return Ok(begun);
+        };
+        waiter.send(&Reply::Progress(begun)).await?;
+        self.wait(name, left, waiter).await
     }
 
     pub async fn enable(&self, name: &BackendName) -> Result<String, Error> {
@@ -114,9 +124,13 @@ impl Drains {
         })
     }
 
-    /// Returns when the backend has no work left. Meanwhile it tells `asker` how much it has.
-    pub async fn wait(&self, name: &BackendName, asker: &mut Connection) -> Result<String, Error> {
-        let (mut said, mut said_at) = (None, Instant::now());
+    async fn wait(
+        &self,
+        name: &BackendName,
+        mut said: InFlight,
+        waiter: &mut Connection,
+    ) -> Result<String, Error> {
+        let mut said_at = Instant::now();
         loop {
             let left = self.in_flight(name, None).await;
             let pool = find_pool(&self.state, &name.pool);
@@ -126,11 +140,11 @@ impl Drains {
             if left.is_none() {
                 return Ok(format!("{name} is drained"));
             }
-            if left != *said.get_or_insert(left) && said_at.elapsed() >= PROGRESS {
-                (said, said_at) = (Some(left), Instant::now());
-                asker.send(&Reply::Progress(left.to_string())).await?;
+            if left != said && said_at.elapsed() >= PROGRESS {
+                (said, said_at) = (left, Instant::now());
+                waiter.send(&Reply::Progress(left.to_string())).await?;
             }
-            if timeout(RECOUNT, asker.closed()).await.is_ok() {
+            if timeout(RECOUNT, waiter.closed()).await.is_ok() {
                 return Err("the command has left".into());
             }
         }

@@ -7,14 +7,19 @@ use std::collections::BTreeMap;
 use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::socket::{FilePaths, default_paths};
 use super::variables::{Variables, variables};
-use super::{Reply, Request, receive, send, socket};
+use super::{Reply, Request, receive, send};
 use crate::config;
 use crate::proxy::Snapshot;
+
+/// How long the file gets to be read, before a proxy is looked for without it.
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long an instance has to say which it is.
 const IDENTIFY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,32 +45,63 @@ impl Identity {
     }
 }
 
-/// Connects to the proxy that serves `file`. The error says where it looked, or whom it found.
+/// What a configuration file says about the proxy that runs with it.
+struct Clues {
+    paths: FilePaths,
+    /// `admin.socket`.
+    chosen: Option<PathBuf>,
+    variables: Variables,
+}
+
+/// Connects to the proxy that serves `file`, even if that file hangs. The error says where it
+/// looked, or whom it found.
 pub fn connect(file: &Path) -> Result<UnixStream, String> {
-    let mut search = Search::default();
-    let chosen = config::admin_socket(file);
-    if let Some(stream) = chosen.as_deref().and_then(|path| search.try_at(path, true)) {
+    let ((sender, read), path) = (mpsc::channel(), file.to_owned());
+    std::thread::spawn(move || {
+        let clues = Clues {
+            paths: FilePaths::resolve(&path),
+            chosen: config::admin_socket(&path),
+            variables: variables(&path),
+        };
+        sender.send(clues).ok();
+    });
+    if let Ok(clues) = read.recv_timeout(READ_TIMEOUT) {
+        return find(file, clues);
+    }
+    let unread = Clues {
+        paths: FilePaths::as_written(file),
+        chosen: None,
+        variables: Variables::new(),
+    };
+    find(file, unread).or_else(|failure| find(file, read.recv().map_err(|_| failure)?))
+}
+
+fn find(file: &Path, clues: Clues) -> Result<UnixStream, String> {
+    let (mut search, chosen) = (Search::default(), clues.chosen.as_deref());
+    if let Some(stream) = chosen.and_then(|path| search.try_at(path, true)) {
         return Ok(stream);
     }
     let mut running = BTreeMap::new();
-    for (path, is_first) in socket::default_paths(file) {
+    for (path, is_first) in default_paths(&clues.paths) {
         if let Some(stream) = search.try_at(&path, is_first) {
             running.insert(path.canonicalize().unwrap_or(path), stream);
         }
     }
-    let alone = running.len() == 1;
-    // With `admin.socket` leading nowhere, the one that runs may be another instance.
-    if running.is_empty() || (alone && chosen.is_none()) {
+    // With `admin.socket` leading nowhere, even a lone proxy may be another instance.
+    if running.is_empty() || (running.len() == 1 && chosen.is_none()) {
         let only = running.into_values().next();
         return only.ok_or_else(|| search.verdict(file));
     }
-    let path = choose(file, running)?;
+    let path = choose(file, running, clues.variables)?;
     (search.try_at(&path, true)).ok_or_else(|| search.verdict(file))
 }
 
 /// The one instance that has the command's values, or else the one that has those which it sets.
-fn choose(file: &Path, running: BTreeMap<PathBuf, UnixStream>) -> Result<PathBuf, String> {
-    let variables = variables(file);
+fn choose(
+    file: &Path,
+    running: BTreeMap<PathBuf, UnixStream>,
+    variables: Variables,
+) -> Result<PathBuf, String> {
     let identify = |(path, stream)| (path, identify(stream, &variables));
     let instances = Vec::from_iter(running.into_iter().map(identify));
     let is_unset = |name: &String| variables.get(name).is_none_or(Option::is_none);

@@ -38,7 +38,7 @@ pub struct ControlSocket {
 impl ControlSocket {
     /// Listens at `chosen`, or else at a default place for the configuration `file`. It blocks.
     pub fn open(file: &Path, chosen: Option<&Path>) -> io::Result<ControlSocket> {
-        let defaults = own_folder().map(|folder| places(&folder, file));
+        let defaults = own_folder().map(|folder| places(&folder, &FilePaths::resolve(file)));
         let (mut socket, others) = match chosen {
             Some(chosen) => {
                 let socket = ControlSocket::at(std::path::absolute(chosen)?)?;
@@ -124,7 +124,7 @@ impl AsFd for ControlSocket {
 }
 
 /// Every default path at which a proxy for `file` may be, and whether it is a first instance's.
-pub fn default_paths(file: &Path) -> impl Iterator<Item = (PathBuf, bool)> {
+pub fn default_paths(file: &FilePaths) -> impl Iterator<Item = (PathBuf, bool)> {
     let trusted = |folder: &PathBuf| folder == SERVICE_FOLDER || !is_foreign(folder);
     let folders = user_folders().chain([SERVICE_FOLDER.into()]);
     let places = folders.filter(trusted).flat_map(|it| places(&it, file));
@@ -181,21 +181,36 @@ fn vacate(path: &Path) -> io::Result<()> {
     }
 }
 
-/// One place for the file's path as it was written, and one for where its links lead.
-fn places(folder: &Path, file: &Path) -> Vec<PathBuf> {
-    let mut written = PathBuf::new();
-    for part in std::path::absolute(file).unwrap_or_default().components() {
-        match part {
-            Component::ParentDir => drop(written.pop()),
-            part => written.push(part),
+/// A configuration file's absolute path as it was written, then where its links lead, if elsewhere.
+pub struct FilePaths(Vec<PathBuf>);
+
+impl FilePaths {
+    /// Touches no file, and so follows no link.
+    pub fn as_written(file: &Path) -> FilePaths {
+        let mut written = PathBuf::new();
+        for part in std::path::absolute(file).unwrap_or_default().components() {
+            match part {
+                Component::ParentDir => drop(written.pop()),
+                part => written.push(part),
+            }
         }
+        FilePaths(vec![written])
     }
-    let real = file.canonicalize().ok().filter(|real| *real != written);
-    let place = |path: PathBuf| {
+
+    pub fn resolve(file: &Path) -> FilePaths {
+        let FilePaths(mut paths) = FilePaths::as_written(file);
+        paths.extend(file.canonicalize());
+        paths.dedup();
+        FilePaths(paths)
+    }
+}
+
+fn places(folder: &Path, FilePaths(paths): &FilePaths) -> Vec<PathBuf> {
+    let place = |path: &PathBuf| {
         let hash = xxh3_64(path.as_os_str().as_encoded_bytes());
         folder.join(format!("{hash:016x}.sock"))
     };
-    [written].into_iter().chain(real).map(place).collect()
+    paths.iter().map(place).collect()
 }
 
 /// The last two are fixed, for a command whose environment is not the proxy's, as under cron.

@@ -71,11 +71,8 @@ async fn a_hung_read_holds_up_no_probe_report_drain_lookup_or_shutdown() {
         proxy.wait_for_state("app", "a", "down").await;
         dns.answer(Dns::addresses(&["127.0.0.2"], 1));
         proxy.wait_for_state("app", "b/127.0.0.2:1", "down").await;
-        // A command reads the configuration file itself.
-        if file != "evenkeel.toml" {
-            proxy.cli(&["status"]).await.success();
-            proxy.cli(&["drain", "app", "a", "--wait"]).await.success();
-        }
+        proxy.cli(&["status"]).await.success();
+        proxy.cli(&["drain", "app", "a", "--wait"]).await.success();
         proxy.signal(Signal::SIGUSR1);
         proxy.signal(Signal::SIGTERM);
         assert!(proxy.wait_for_exit().await.success());
