@@ -19,7 +19,7 @@ use crate::wire::http1;
 const MAX_LISTED: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Question {
+pub struct ExplainRequest {
     pub method: String,
     /// Its scheme is `http`, `https`, `tcp` or `udp`.
     pub url: String,
@@ -29,7 +29,7 @@ pub struct Question {
 }
 
 /// Changes nothing: no counter, sticky entry, rotation or rate limit.
-pub fn explain(snapshot: &Snapshot, question: &Question) -> Result<String, String> {
+pub fn explain(snapshot: &Snapshot, question: &ExplainRequest) -> Result<String, String> {
     let url = Url::parse(question.url.trim())?;
     let frontend = url.frontend(snapshot)?;
     let settings = &frontend.settings;
@@ -206,7 +206,7 @@ impl Report<'_> {
     }
 }
 
-impl Question {
+impl ExplainRequest {
     /// Goes through the parser that clients meet, so that it is read as theirs would be.
     fn request(&self, url: &Url) -> Result<Request, String> {
         let mut lines = vec![format!("{} {} HTTP/1.1", self.method.trim(), url.target)];

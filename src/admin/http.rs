@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::{AbortHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::{State, metrics, page};
+use super::{AdminState, metrics, page};
 
 /// Past this, each new connection closes the oldest, so idle ones cannot keep out a health check.
 const MAX_CONNECTIONS: usize = 64;
@@ -37,7 +37,7 @@ static REPORTING: Semaphore = Semaphore::const_new(1);
 type Response = http::Response<Full<Bytes>>;
 
 /// Serves until dropped. Open connections then close after the answer that they are waiting for.
-pub async fn serve(listener: TcpListener, state: Arc<State>) {
+pub async fn serve(listener: TcpListener, state: Arc<AdminState>) {
     let mut open = Vec::<AbortHandle>::new();
     let serving = watch::Sender::new(());
     loop {
@@ -55,7 +55,11 @@ pub async fn serve(listener: TcpListener, state: Arc<State>) {
     }
 }
 
-async fn serve_connection(socket: TcpStream, state: Arc<State>, mut serving: watch::Receiver<()>) {
+async fn serve_connection(
+    socket: TcpStream,
+    state: Arc<AdminState>,
+    mut serving: watch::Receiver<()>,
+) {
     let service =
         service_fn(|request| async { Ok::<_, Infallible>(answer(request, &state).await) });
     let mut connection = http1::Builder::new()
@@ -73,7 +77,7 @@ async fn serve_connection(socket: TcpStream, state: Arc<State>, mut serving: wat
     timeout(MAX_AGE, connection).await.ok();
 }
 
-async fn answer(request: Request<Incoming>, state: &Arc<State>) -> Response {
+async fn answer(request: Request<Incoming>, state: &Arc<AdminState>) -> Response {
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         let mut refusal = text(
             StatusCode::METHOD_NOT_ALLOWED,

@@ -5,7 +5,7 @@ use nix::sys::time::TimeValLike;
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::State;
+use super::AdminState;
 use super::state::Listing;
 use crate::balance::{self, BackendReport, PoolReport};
 use crate::net::budget;
@@ -66,7 +66,7 @@ families! {
     build_info: GAUGE "Always 1.",
 }
 
-pub fn scrape(state: &State) -> prometheus::Result<String> {
+pub fn scrape(state: &AdminState) -> prometheus::Result<String> {
     let (mut families, subjects) = (Families::new(), state.subjects());
     for (plan, listing) in &subjects.frontends {
         families.add_frontend(plan, *listing);
@@ -167,7 +167,7 @@ impl Families {
         }
     }
 
-    fn add_own(&mut self, state: &State) {
+    fn add_own(&mut self, state: &AdminState) {
         let reloads = state.reloads.lock().clone();
         for (result, count) in [("success", reloads.succeeded), ("failure", reloads.failed)] {
             self.config_reloads_total

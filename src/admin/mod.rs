@@ -13,7 +13,7 @@ mod status;
 mod table;
 mod url;
 
-pub use explain::{Question, explain};
+pub use explain::{ExplainRequest, explain};
 pub use http::serve;
-pub use state::State;
+pub use state::AdminState;
 pub use status::Status;

@@ -18,7 +18,7 @@ use crate::time::Time;
 use crate::upstream::discovery::Problems;
 
 /// The running proxy as reports see it. The control thread writes it, and any thread reads it.
-pub struct State {
+pub struct AdminState {
     snapshot: ArcSwap<Snapshot>,
     /// Locked while `snapshot` is replaced, so that a report finds each name once.
     removed: Mutex<Removed>,
@@ -50,10 +50,10 @@ pub struct Reloads {
     pub last_error: Option<String>,
 }
 
-impl State {
+impl AdminState {
     /// Needs a runtime, for a task that lasts as long as the state.
-    pub fn new(logs: Logs, snapshot: Arc<Snapshot>) -> Arc<State> {
-        let state = Arc::new(State {
+    pub fn new(logs: Logs, snapshot: Arc<Snapshot>) -> Arc<AdminState> {
+        let state = Arc::new(AdminState {
             snapshot: ArcSwap::new(snapshot),
             ready: AtomicBool::new(false),
             started: clock::now(),

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::State;
+use super::AdminState;
 use super::state::{Listing, Reloads};
 use crate::balance::{self, BackendReport, PoolReport};
 use crate::net::clock;
@@ -79,7 +79,7 @@ pub struct BackendStatus {
     pub failures: u64,
 }
 
-impl State {
+impl AdminState {
     pub fn status(&self) -> Status {
         let (subjects, now) = (self.subjects(), clock::now());
         let frontends = subjects.frontends.iter();

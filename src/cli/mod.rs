@@ -9,10 +9,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-use crate::admin::Question;
+use crate::admin::ExplainRequest;
 use crate::admin::control::{self, Reply, Request};
 use crate::config::{self, Protocol};
-use crate::server::{self, Error, Source, counted};
+use crate::server::{self, ConfigSource, Error, counted};
 use crate::sim;
 use args::{Cli, Command};
 
@@ -30,13 +30,13 @@ pub fn run(words: impl IntoIterator<Item: Into<OsString> + Clone>) -> ExitCode {
 fn execute(command: Command) -> Result<(), Error> {
     match command {
         Command::Run { file, listen, .. } if listen.is_empty() => {
-            server::run(Source::File(file.config))
+            server::run(ConfigSource::File(file.config))
         }
         Command::Run {
             listen, to, tcp, ..
         } => {
             let protocol = if tcp { Protocol::Tcp } else { Protocol::Http };
-            server::run(Source::Flags(listen, to, protocol))
+            server::run(ConfigSource::Flags(listen, to, protocol))
         }
         Command::Check(file) => check(&file.config),
         Command::Status { file, json } => ask(&file.config, Request::Status { json }),
@@ -54,13 +54,13 @@ fn execute(command: Command) -> Result<(), Error> {
             from,
             url,
         } => {
-            let question = Question {
+            let asked = ExplainRequest {
                 method,
                 url,
                 headers,
                 from,
             };
-            ask(&file.config, Request::Explain(question))
+            ask(&file.config, Request::Explain(asked))
         }
         Command::Upgrade(file) => ask(&file.config, Request::Upgrade),
         Command::Simulate(args) => Ok(sim::run(args)?),
@@ -75,7 +75,7 @@ fn execute(command: Command) -> Result<(), Error> {
 }
 
 fn check(file: &Path) -> Result<(), Error> {
-    let checked = Source::File(file.into()).load()?;
+    let checked = ConfigSource::File(file.into()).load()?;
     if !checked.warnings.is_empty() {
         complain(&checked.warnings.styled());
     }

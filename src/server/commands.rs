@@ -13,9 +13,9 @@ use tracing::warn;
 use super::drain::{self, Drains, OldProcesses};
 use super::error::{Error, SHUTTING_DOWN};
 use super::service::Service;
-use super::source::Source;
-use crate::admin::control::{Connection, ControlSocket, Identity, Reply, Request};
-use crate::admin::{self, State};
+use super::source::ConfigSource;
+use crate::admin::control::{ControlConnection, ControlSocket, Identity, Reply, Request};
+use crate::admin::{self, AdminState};
 use crate::blocking;
 
 pub const SOCKET_NEEDS_RESTART: &str = "changing `admin.socket` needs a restart";
@@ -32,28 +32,28 @@ pub enum Operation {
 }
 
 /// An operation that waits its turn, and where its outcome goes.
-pub struct Queued {
+pub struct QueuedOperation {
     pub operation: Operation,
     pub answer: oneshot::Sender<Result<String, Error>>,
 }
 
-impl Queued {
+impl QueuedOperation {
     /// One whose outcome nobody waits for.
-    pub fn unasked(operation: Operation) -> Queued {
+    pub fn unasked(operation: Operation) -> QueuedOperation {
         let (answer, _) = oneshot::channel();
-        Queued { operation, answer }
+        QueuedOperation { operation, answer }
     }
 }
 
 /// The sending end of the operations' queue.
 #[derive(Clone)]
-pub struct Queue(mpsc::UnboundedSender<Queued>);
+pub struct OperationQueue(mpsc::UnboundedSender<QueuedOperation>);
 
-impl Queue {
+impl OperationQueue {
     /// Waits for the operation's turn, and gives its outcome.
     pub async fn run(&self, operation: Operation) -> Result<String, Error> {
         let (answer, answered) = oneshot::channel();
-        self.0.send(Queued { operation, answer }).ok();
+        self.0.send(QueuedOperation { operation, answer }).ok();
         answered.await.map_err(|_| SHUTTING_DOWN)?
     }
 }
@@ -63,13 +63,13 @@ pub struct Commands {
     socket: Option<ControlSocket>,
     accepting: JoinSet<()>,
     handler: Rc<Handler>,
-    queued: mpsc::UnboundedReceiver<Queued>,
+    queued: mpsc::UnboundedReceiver<QueuedOperation>,
 }
 
 struct Handler {
-    state: Arc<State>,
+    state: Arc<AdminState>,
     drains: Drains,
-    queue: Queue,
+    queue: OperationQueue,
     /// Each open connection holds a receiver.
     connections: watch::Sender<()>,
 }
@@ -77,7 +77,7 @@ struct Handler {
 impl Commands {
     /// Starts to answer commands, on a predecessor's socket if there is one.
     pub async fn open(
-        source: &Source,
+        source: &ConfigSource,
         service: &Service,
         inherited: Option<ControlSocket>,
         old_processes: OldProcesses,
@@ -87,7 +87,7 @@ impl Commands {
         let handler = Rc::new(Handler {
             state: service.state.clone(),
             drains: Drains::new(service.pools.clone(), service.state.clone(), old_processes),
-            queue: Queue(queue),
+            queue: OperationQueue(queue),
             connections: watch::Sender::new(()),
         });
         let mut accepting = JoinSet::new();
@@ -107,12 +107,12 @@ impl Commands {
         })
     }
 
-    pub fn queue(&self) -> Queue {
+    pub fn queue(&self) -> OperationQueue {
         self.handler.queue.clone()
     }
 
     /// Waits for the next operation. Safe to cancel.
-    pub async fn next(&mut self) -> Queued {
+    pub async fn next(&mut self) -> QueuedOperation {
         match self.queued.recv().await {
             Some(queued) => queued,
             None => std::future::pending().await,
@@ -120,7 +120,7 @@ impl Commands {
     }
 
     /// Takes the operations that are waiting, and refuses all later ones.
-    pub fn refuse_operations(&mut self) -> Vec<Queued> {
+    pub fn refuse_operations(&mut self) -> Vec<QueuedOperation> {
         self.queued.close();
         Vec::from_iter(std::iter::from_fn(|| self.queued.try_recv().ok()))
     }
@@ -160,7 +160,7 @@ impl Commands {
 }
 
 impl Handler {
-    async fn answer(&self, mut connection: Connection) -> io::Result<()> {
+    async fn answer(&self, mut connection: ControlConnection) -> io::Result<()> {
         let outcome = match connection.receive().await? {
             Ok(request) => self.carry_out(request, &mut connection).await,
             Err(error) => {
@@ -172,7 +172,11 @@ impl Handler {
         connection.send(&reply).await
     }
 
-    async fn carry_out(&self, request: Request, asker: &mut Connection) -> Result<String, Error> {
+    async fn carry_out(
+        &self,
+        request: Request,
+        asker: &mut ControlConnection,
+    ) -> Result<String, Error> {
         let state = self.state.clone();
         match request {
             Request::Status { json: false } => {
@@ -186,7 +190,7 @@ impl Handler {
                 let identity = Identity::own(&state.snapshot(), variables);
                 Ok(serde_json::to_string(&identity).map_err(io::Error::from)?)
             }
-            Request::Explain(question) => Ok(admin::explain(&state.snapshot(), &question)?),
+            Request::Explain(asked) => Ok(admin::explain(&state.snapshot(), &asked)?),
             Request::Reload { dry_run: false } => self.queue.run(Operation::Reload).await,
             Request::Reload { dry_run: true } => self.queue.run(Operation::DryRun).await,
             Request::Upgrade => self.queue.run(Operation::Upgrade).await,
@@ -200,7 +204,7 @@ impl Handler {
 
 /// A successor keeps its predecessor's socket, so that commands find one or the other throughout.
 async fn open_socket(
-    source: &Source,
+    source: &ConfigSource,
     service: &Service,
     inherited: Option<ControlSocket>,
 ) -> Result<Option<ControlSocket>, Error> {

@@ -16,10 +16,11 @@ use tokio::time::timeout;
 
 use super::error::{Error, SHUTTING_DOWN};
 use super::pools::SharedPools;
-use crate::admin::control::{BackendName, Connection, ControlSocket, Reply, receive, send};
+use crate::admin::AdminState;
+use crate::admin::control::{BackendName, ControlConnection, ControlSocket, Reply, receive, send};
 use crate::balance::{self, State};
+use crate::blocking;
 use crate::net::clock;
-use crate::{admin, blocking};
 
 /// How often `drain --wait` counts, and how often at most it says so.
 const RECOUNT: Duration = Duration::from_millis(50);
@@ -32,7 +33,7 @@ const MOST_SUGGESTED: usize = 10;
 
 pub struct Drains {
     pools: SharedPools,
-    state: Arc<admin::State>,
+    state: Arc<AdminState>,
     old_processes: OldProcesses,
 }
 
@@ -77,7 +78,7 @@ impl std::fmt::Display for InFlight {
 }
 
 impl Drains {
-    pub fn new(pools: SharedPools, state: Arc<admin::State>, old: OldProcesses) -> Drains {
+    pub fn new(pools: SharedPools, state: Arc<AdminState>, old: OldProcesses) -> Drains {
         Drains {
             pools,
             state,
@@ -94,7 +95,7 @@ impl Drains {
     pub async fn drain(
         &self,
         name: &BackendName,
-        waiter: Option<&mut Connection>,
+        waiter: Option<&mut ControlConnection>,
     ) -> Result<String, Error> {
         let found = self.set_drained(name, true).await?;
         let left = self.in_flight(name, Some(true)).await;
@@ -128,7 +129,7 @@ impl Drains {
         &self,
         name: &BackendName,
         mut said: InFlight,
-        waiter: &mut Connection,
+        waiter: &mut ControlConnection,
     ) -> Result<String, Error> {
         let mut said_at = Instant::now();
         loop {
@@ -187,7 +188,7 @@ impl Drains {
 /// Answers the queries on `socket`, until it is dropped.
 pub fn answer_successors(
     socket: &ControlSocket,
-    state: Arc<admin::State>,
+    state: Arc<AdminState>,
 ) -> io::Result<impl Future<Output = ()> + use<>> {
     socket.accept(move |mut connection| {
         let state = state.clone();
@@ -214,7 +215,7 @@ fn ask(socket: &Path, query: &Query) -> io::Result<u64> {
 }
 
 /// Gives the states of the backends that answer to `name`.
-fn set_drained(state: &admin::State, name: &BackendName, on: bool) -> Result<Vec<State>, Error> {
+fn set_drained(state: &AdminState, name: &BackendName, on: bool) -> Result<Vec<State>, Error> {
     let pool = find_pool(state, &name.pool)?;
     let Some(named) = pool.set_drained(&name.backend, on, clock::now()) else {
         let missing = format!("no backend `{}` in pool `{}`", name.backend, name.pool);
@@ -225,13 +226,13 @@ fn set_drained(state: &admin::State, name: &BackendName, on: bool) -> Result<Vec
     Ok(named.iter().map(|backend| backend.state()).collect())
 }
 
-fn active_on(state: &admin::State, name: &BackendName) -> u64 {
+fn active_on(state: &AdminState, name: &BackendName) -> u64 {
     let pool = find_pool(state, &name.pool).ok();
     (pool.and_then(|pool| pool.active_on(&name.backend))).unwrap_or(0)
 }
 
 /// A configured pool, or a removed one that still has work.
-fn find_pool(state: &admin::State, name: &str) -> Result<Arc<balance::Pool>, Error> {
+fn find_pool(state: &AdminState, name: &str) -> Result<Arc<balance::Pool>, Error> {
     let (snapshot, removed) = (state.snapshot(), state.removed());
     let pools = snapshot.pools.iter().chain(&removed.pools);
     match pools.clone().find(|plan| plan.settings.name == name) {

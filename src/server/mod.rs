@@ -47,7 +47,7 @@ use crate::telemetry::Logs;
 use crate::upstream::discovery::Sources;
 use capacity::Capacity;
 pub use changes::counted;
-use commands::{Commands, Operation, Queued};
+use commands::{Commands, Operation, QueuedOperation};
 pub use error::Error;
 use handover::Handover;
 use reload::Reloader;
@@ -55,12 +55,12 @@ use service::Service;
 use service_manager::notify;
 use shutdown::Cause;
 use signals::Signals;
-pub use source::{Checked, Source};
+pub use source::{CheckedConfig, ConfigSource};
 use stop::Stop;
 use upgrade::Predecessor;
 
 /// Serves until a signal or an upgrade ends it. It blocks the calling thread.
-pub fn run(source: Source) -> Result<(), Error> {
+pub fn run(source: ConfigSource) -> Result<(), Error> {
     if upgrade::detach()? {
         return Ok(());
     }
@@ -104,7 +104,7 @@ impl Server {
     /// Does all that can fail at a start, and accepts no client yet. `started_logs` lets the caller
     /// flush the logs, however this ends.
     async fn new(
-        source: Source,
+        source: ConfigSource,
         predecessor: Option<&Predecessor>,
         stop: Stop,
         started_logs: &mut Option<Logs>,
@@ -144,11 +144,11 @@ impl Server {
             stop,
         } = self;
         loop {
-            let Queued { operation, answer } = tokio::select! {
+            let QueuedOperation { operation, answer } = tokio::select! {
                 biased;
                 () = stop.asked() => return Cause::Stopped,
                 queued = commands.next() => queued,
-                () = reloader.file_changed(service.config.watch) => Queued::unasked(Operation::Reload),
+                () = reloader.file_changed(service.config.watch) => QueuedOperation::unasked(Operation::Reload),
             };
             let outcome = match operation {
                 Operation::Reload => reloader.reload(service).await,

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::capacity::Capacity;
 use super::changes::counted;
-use super::source::{Checked, Connectors};
+use super::source::{CheckedConfig, Connectors};
 use crate::balance::{self, Member, Prepared};
 use crate::config::{self, Config};
 use crate::net::clock;
@@ -50,7 +50,7 @@ impl Commits {
 
 /// This can be slow, and it changes nothing that serves.
 pub fn build(
-    checked: Checked,
+    checked: CheckedConfig,
     members: Members,
     old: &Snapshot,
     capacity: Capacity,

@@ -9,12 +9,13 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::plans::{self, Commits};
+use crate::admin::AdminState;
 use crate::config::Target;
 use crate::net::clock;
 use crate::proxy::Snapshot;
 use crate::upstream::discovery::{Changes, Sources};
 use crate::upstream::probe::Probes;
-use crate::{admin, balance, blocking};
+use crate::{balance, blocking};
 
 /// Whoever changes a pool holds this lock: a reload, a source's change, a drain, a handover.
 /// Nobody holds it while the settings are read.
@@ -23,7 +24,7 @@ pub type SharedPools = Rc<Mutex<Pools>>;
 pub struct Pools {
     sources: Sources,
     probes: Probes,
-    state: Arc<admin::State>,
+    state: Arc<AdminState>,
     frozen: bool,
 }
 
@@ -33,7 +34,7 @@ impl Pools {
         sources: Sources,
         mut changes: Changes,
         probes: Probes,
-        state: Arc<admin::State>,
+        state: Arc<AdminState>,
     ) -> SharedPools {
         spawn_local(tick(state.clone()));
         let pools = Rc::new(Mutex::new(Pools {
@@ -87,7 +88,7 @@ impl Pools {
     }
 }
 
-async fn tick(state: Arc<admin::State>) {
+async fn tick(state: Arc<AdminState>) {
     loop {
         sleep(balance::TICK).await;
         state.forget_finished();

@@ -10,7 +10,7 @@ use super::commands::SOCKET_NEEDS_RESTART;
 use super::error::{Error, SHUTTING_DOWN};
 use super::service::{Service, Staged, open_logs};
 use super::service_manager::notify;
-use super::source::{Checked, Source, log_warnings};
+use super::source::{CheckedConfig, ConfigSource, log_warnings};
 use super::stop::Stop;
 use super::{changes, plans, watch};
 use crate::blocking;
@@ -18,7 +18,7 @@ use crate::stamp::Stamp;
 
 /// Reads the settings, at the start and at each reload, and watches their file.
 pub struct Reloader {
-    source: Source,
+    source: ConfigSource,
     /// The file's, from just before it was last read, so that no later change can be missed.
     stamp: Stamp,
     /// At most one task, which ends when the file is due to be read again.
@@ -27,7 +27,7 @@ pub struct Reloader {
 }
 
 impl Reloader {
-    pub fn new(source: Source, stop: Stop) -> Reloader {
+    pub fn new(source: ConfigSource, stop: Stop) -> Reloader {
         Reloader {
             source,
             stamp: Stamp::default(),
@@ -37,7 +37,7 @@ impl Reloader {
     }
 
     /// Reads and validates the settings. The watch then waits for a change from what was read.
-    pub async fn read(&mut self) -> Result<Checked, Error> {
+    pub async fn read(&mut self) -> Result<CheckedConfig, Error> {
         let file = self.source.file().map(ToOwned::to_owned);
         let stamp = blocking::with_files(|| file.map(Stamp::of)).await?;
         (self.stamp, self.watching) = (stamp.unwrap_or_default(), JoinSet::new());
@@ -117,7 +117,7 @@ impl Reloader {
         Ok(report.await?)
     }
 
-    async fn load(&self) -> Result<Checked, Error> {
+    async fn load(&self) -> Result<CheckedConfig, Error> {
         let source = self.source.clone();
         blocking::with_files(move || source.load()).await?
     }
@@ -129,7 +129,7 @@ impl Reloader {
 }
 
 /// Refuses what only a restart can change, and stages the rest.
-async fn stage(service: &Service, checked: Checked) -> Result<Staged, Error> {
+async fn stage(service: &Service, checked: CheckedConfig) -> Result<Staged, Error> {
     let (old, new) = (&service.config, &checked.config);
     let (running, wanted) = (service.workers.count(), checked.workers);
     // The CPUs on offer can change, and that alone must not block a reload.

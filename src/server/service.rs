@@ -15,16 +15,17 @@ use super::error::Error;
 use super::listeners::{self, Binding, Owner};
 use super::plans::{self, Commits};
 use super::pools::{Pools, SharedPools};
-use super::source::Checked;
+use super::source::CheckedConfig;
 use super::stop::Stop;
 use super::workers::{Order, Workers};
+use crate::admin::{self, AdminState};
 use crate::config::Config;
 use crate::net::clock;
 use crate::proxy::Snapshot;
 use crate::telemetry::{Logs, PreparedLogs};
 use crate::upstream::discovery::{Changes, SavedEndpoints, Sources};
 use crate::upstream::probe::Probes;
-use crate::{admin, balance, blocking};
+use crate::{balance, blocking};
 
 /// How often certificates' files are looked at.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub struct Service {
     pub workers: Workers,
     pub pools: SharedPools,
     pub logs: Logs,
-    pub state: Arc<admin::State>,
+    pub state: Arc<AdminState>,
     capacity: Capacity,
     bindings: Arc<[Binding]>,
     /// Accepting on the admin listener.
@@ -52,7 +53,7 @@ pub struct Inherited {
 
 /// New settings with their sockets bound and their sources running. Dropping it undoes both.
 pub struct Staged {
-    pub checked: Checked,
+    pub checked: CheckedConfig,
     pub bindings: Vec<Binding>,
     pub sources: Sources,
 }
@@ -60,7 +61,7 @@ pub struct Staged {
 impl Service {
     /// Binds the listeners and starts the workers. No client is accepted until [`Service::begin`].
     pub async fn new(
-        checked: Checked,
+        checked: CheckedConfig,
         (sources, changes): (Sources, Changes),
         mut inherited: Inherited,
         capacity: Capacity,
@@ -82,7 +83,7 @@ impl Service {
                 pool.balance.restore(saved, clock::now());
             }
         }
-        let state = admin::State::new(logs.clone(), Arc::new(snapshot));
+        let state = AdminState::new(logs.clone(), Arc::new(snapshot));
         spawn_local(renew_certificates(state.clone()));
         let waking = workers.clone();
         let probes = Probes::new(move || drop(waking.order(Order::Wake)));
@@ -113,7 +114,7 @@ impl Service {
 
     /// Readies `checked` to be applied. What is in service is not disturbed, even if this fails or
     /// is cancelled.
-    pub async fn stage(&self, checked: Checked) -> Result<Staged, Error> {
+    pub async fn stage(&self, checked: CheckedConfig) -> Result<Staged, Error> {
         let current = self.pools.lock().await.sources().clone();
         Ok(Staged {
             sources: current.follow(&checked.config).await,
@@ -235,7 +236,7 @@ pub async fn open_logs(config: &Config) -> io::Result<PreparedLogs> {
     opened.await.flatten()
 }
 
-async fn renew_certificates(state: Arc<admin::State>) {
+async fn renew_certificates(state: Arc<AdminState>) {
     loop {
         sleep(RENEWAL_INTERVAL).await;
         let snapshot = state.snapshot();

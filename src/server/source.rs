@@ -13,13 +13,13 @@ use crate::upstream::probe;
 
 /// A configuration file, or the flags of `run --listen --to`.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum ConfigSource {
     File(PathBuf),
     Flags(Vec<Listen>, Vec<Backend>, Protocol),
 }
 
 /// Valid settings, and what was read from the files that they name.
-pub struct Checked {
+pub struct CheckedConfig {
     pub config: Config,
     pub warnings: Diagnostics,
     /// How many workers the settings come to on this machine.
@@ -36,22 +36,22 @@ pub(super) struct Connectors {
     pub probes: Option<Connector>,
 }
 
-impl Source {
+impl ConfigSource {
     pub(super) fn file(&self) -> Option<&Path> {
         match self {
-            Source::File(path) => Some(path),
-            Source::Flags(..) => None,
+            ConfigSource::File(path) => Some(path),
+            ConfigSource::Flags(..) => None,
         }
     }
 
     /// Reads files, and so blocks. It binds nothing and creates nothing.
-    pub fn load(&self) -> Result<Checked, Error> {
+    pub fn load(&self) -> Result<CheckedConfig, Error> {
         let Loaded {
             config,
             warnings: mut report,
         } = match self {
-            Source::File(path) => config::load(path),
-            Source::Flags(listen, to, protocol) => config::from_flags(listen, to, *protocol),
+            ConfigSource::File(path) => config::load(path),
+            ConfigSource::Flags(listen, to, protocol) => config::from_flags(listen, to, *protocol),
         }?;
         let terminators = (config.frontends.iter())
             .map(|frontend| Terminator::load(frontend, &mut report))
@@ -69,7 +69,7 @@ impl Source {
         if report.has_errors() {
             return Err(report.into());
         }
-        Ok(Checked {
+        Ok(CheckedConfig {
             workers: capacity::workers(&config),
             config,
             warnings: report,

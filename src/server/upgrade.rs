@@ -5,10 +5,10 @@
 //!
 //! 1. The new binary starts itself again and exits. Its second process, the successor, is then the
 //!    service manager's child and not the old process's, so the manager sees it die. It says
-//!    [`Progress::Detached`].
-//! 2. The successor validates the file and says [`Progress::Waiting`].
+//!    [`SuccessorMessage::Detached`].
+//! 2. The successor validates the file and says [`SuccessorMessage::Waiting`].
 //! 3. The old process sends its sockets and state (see `handover`).
-//! 4. The successor starts accepting, beside the old one, and says [`Progress::Serving`].
+//! 4. The successor starts accepting, beside the old one, and says [`SuccessorMessage::Serving`].
 //!
 //! Only then does the old one stop accepting. Until then, a failure costs nothing. Step 1 is left
 //! out unless both versions know it.
@@ -27,7 +27,7 @@ use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
 use tracing::{error, info, warn};
 
-use super::commands::{Commands, Operation, Queued};
+use super::commands::{Commands, Operation, QueuedOperation};
 use super::error::{Error, SHUTTING_DOWN};
 use super::handover::Handover;
 use super::service::Service;
@@ -48,7 +48,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// What the successor tells the old process.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Progress {
+enum SuccessorMessage {
     Detached { pid: i32 },
     Waiting,
     Serving { version: String },
@@ -73,7 +73,7 @@ pub async fn upgrade(
     service.close_frontends().await;
 
     // What was asked during the upgrade was meant for the service, not for one process.
-    for Queued { operation, answer } in commands.refuse_operations() {
+    for QueuedOperation { operation, answer } in commands.refuse_operations() {
         if operation == Operation::Reload {
             kill(new, Signal::SIGHUP).ok();
             let passed_on = format!("passed on to the new process {new}: see its log");
@@ -162,8 +162,10 @@ impl Successor {
         };
         loop {
             match receive(&mut successor.channel) {
-                Ok(Progress::Detached { pid }) => successor.detached = Some(Pid::from_raw(pid)),
-                Ok(Progress::Waiting) => return Ok(successor),
+                Ok(SuccessorMessage::Detached { pid }) => {
+                    successor.detached = Some(Pid::from_raw(pid))
+                }
+                Ok(SuccessorMessage::Waiting) => return Ok(successor),
                 other => return Err(successor.failure(other)),
             }
         }
@@ -174,7 +176,7 @@ impl Successor {
         // A successor that gives up half-way has said why, and that is the better report.
         let sent = handover.send(self.channel.get_ref());
         let version = match receive(&mut self.channel).or_else(|error| sent.and(Err(error))) {
-            Ok(Progress::Serving { version }) => version,
+            Ok(SuccessorMessage::Serving { version }) => version,
             other => return Err(self.failure(other)),
         };
         let mut child = self.child.take().ok_or("the new process is unknown")?;
@@ -186,13 +188,13 @@ impl Successor {
         Ok((detached, version))
     }
 
-    fn failure(mut self, last: io::Result<Progress>) -> Error {
+    fn failure(mut self, last: io::Result<SuccessorMessage>) -> Error {
         let status = self
             .kill()
             .map_or_else(String::new, |it| format!(" ({it})"));
         let program = self.program.display();
         match last {
-            Ok(Progress::Failed { styled, brief }) => Error::Relayed { styled, brief },
+            Ok(SuccessorMessage::Failed { styled, brief }) => Error::Relayed { styled, brief },
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 format!("{program} was silent for {TIMEOUT:?}, and has been killed").into()
             }
@@ -259,14 +261,14 @@ impl Predecessor {
         let parent = (step != DETACHED).then(getppid);
         if parent.is_none() {
             let pid = process::id().cast_signed();
-            send(&channel, &Progress::Detached { pid })?;
+            send(&channel, &SuccessorMessage::Detached { pid })?;
         }
         Ok(Some(Predecessor { channel, parent }))
     }
 
     /// Asks for the sockets and the state, and blocks until they have come.
     pub fn take_over(&self) -> Result<Handover, Error> {
-        let asked = send(&self.channel, &Progress::Waiting);
+        let asked = send(&self.channel, &SuccessorMessage::Waiting);
         let received = asked.and_then(|()| Handover::receive(&self.channel));
         let failed = |error| format!("cannot take over from the old process: {error}");
         let mut handover = received.map_err(failed)?;
@@ -277,11 +279,13 @@ impl Predecessor {
     /// Says that this process serves, or why it cannot.
     pub fn report(&self, failure: Option<&Error>) {
         let version = env!("CARGO_PKG_VERSION").into();
-        let progress = failure.map_or(Progress::Serving { version }, |why| Progress::Failed {
-            styled: why.styled(),
-            brief: why.to_string(),
+        let message = failure.map_or(SuccessorMessage::Serving { version }, |why| {
+            SuccessorMessage::Failed {
+                styled: why.styled(),
+                brief: why.to_string(),
+            }
         });
         // If the predecessor has died, there is all the more reason to serve.
-        send(&self.channel, &progress).ok();
+        send(&self.channel, &message).ok();
     }
 }

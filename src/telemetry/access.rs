@@ -7,14 +7,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::failure_log::Suppressed;
 use super::line::{self, Entry, Timestamps};
-use super::log::Shared;
+use super::log::LogsShared;
 
 /// A busy worker hands over its lines whenever it has this many bytes.
 const BATCH: usize = 32 << 10;
 
 /// One for each worker, from [`super::Logs::access_writer`]. It never blocks.
 pub struct AccessWriter {
-    shared: Arc<Shared>,
+    shared: Arc<LogsShared>,
     own: RefCell<Own>,
 }
 
@@ -26,7 +26,7 @@ struct Own {
 }
 
 impl AccessWriter {
-    pub(super) fn new(shared: Arc<Shared>) -> AccessWriter {
+    pub(super) fn new(shared: Arc<LogsShared>) -> AccessWriter {
         AccessWriter {
             shared,
             own: RefCell::default(),

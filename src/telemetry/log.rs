@@ -31,9 +31,9 @@ type Output = Box<dyn Layer<Registry> + Send + Sync>;
 
 /// The owner's handle to both logs. Clones share them.
 #[derive(Clone)]
-pub struct Logs(Arc<Shared>);
+pub struct Logs(Arc<LogsShared>);
 
-pub(super) struct Shared {
+pub(super) struct LogsShared {
     pub access: Sink,
     pub access_on: AtomicBool,
     pub json: AtomicBool,
@@ -57,7 +57,7 @@ impl Logs {
         events.redirect(Some(io::stderr().as_fd().try_clone_to_owned()?.into()));
         let (layer, output) = reload::Layer::new(output(settings, &events));
         tracing::subscriber::set_global_default(Registry::default().with(layer)).ok();
-        Ok(Logs(Arc::new(Shared {
+        Ok(Logs(Arc::new(LogsShared {
             access: Sink::spawn("access log")?,
             access_on: AtomicBool::new(false),
             json: AtomicBool::new(false),
@@ -140,7 +140,7 @@ impl Logs {
 
     /// Lines lost so far, by the name of the log.
     pub fn dropped(&self) -> [(&'static str, u64); 2] {
-        let Shared { access, events, .. } = &*self.0;
+        let LogsShared { access, events, .. } = &*self.0;
         [("access", access.dropped()), ("main", events.dropped())]
     }
 }

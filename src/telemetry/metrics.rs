@@ -20,15 +20,15 @@ use crate::failure::Reason;
 /// A frontend's metrics, with routes numbered as in one version of its settings.
 #[derive(Debug)]
 pub struct FrontendMetrics {
-    lasting: Arc<Lasting>,
+    common: Arc<FrontendCommon>,
     /// By route index, then one for work that matched none.
     routes: Vec<Arc<RouteMetrics>>,
     routes_by_name: HashMap<Arc<str>, Arc<RouteMetrics>>,
 }
 
-/// The part that a reload does not renumber.
+/// The counts that belong to no route, and so are shared by every version of the settings.
 #[derive(Debug, Default)]
-struct Lasting {
+struct FrontendCommon {
     traffic: Shards<Traffic>,
     failures_before_pool: Shards<Failures>,
     failures_by_pool: Mutex<HashMap<PoolKey, OfPool<Arc<Shards<Failures>>>>>,
@@ -92,12 +92,12 @@ impl FrontendMetrics {
         };
         let routes = routes.into_iter().chain([Route::DEFAULT]).map(series);
         let routes = routes.collect();
-        let lasting = previous.map_or_else(Arc::default, |it| it.lasting.clone());
-        let mut failures = lasting.failures_by_pool.lock();
+        let common = previous.map_or_else(Arc::default, |it| it.common.clone());
+        let mut failures = common.failures_by_pool.lock();
         failures.retain(|_, (pool, _)| pool.strong_count() > 0);
         drop(failures);
         Arc::new(FrontendMetrics {
-            lasting,
+            common,
             routes,
             routes_by_name,
         })
@@ -106,7 +106,7 @@ impl FrontendMetrics {
     /// The calling thread's counters. Make them once for each worker and snapshot.
     pub fn counters(self: &Arc<Self>) -> FrontendCounters {
         FrontendCounters {
-            traffic: self.lasting.traffic.local(),
+            traffic: self.common.traffic.local(),
             routes: self.routes.iter().map(|_| OnceCell::new()).collect(),
             failures: RefCell::default(),
             shared: self.clone(),
@@ -114,7 +114,7 @@ impl FrontendMetrics {
     }
 
     pub fn traffic(&self) -> TrafficTotals {
-        let traffic = &self.lasting.traffic;
+        let traffic = &self.common.traffic;
         let closed = traffic.sum(|it| &it.closed);
         let opened = traffic.sum(|it| &it.opened);
         TrafficTotals {
@@ -142,12 +142,12 @@ impl FrontendMetrics {
 
     /// The failures that have occurred, with their pool if one had been chosen.
     pub fn failures(&self) -> Vec<(Option<Arc<PoolMetrics>>, Reason, u64)> {
-        let pools: Vec<_> = (self.lasting.failures_by_pool.lock().values())
+        let pools: Vec<_> = (self.common.failures_by_pool.lock().values())
             .filter_map(|(pool, shards)| Some((pool.upgrade()?, shards.clone())))
             .collect();
         let pools = pools.iter().map(|(pool, shards)| (Some(pool), &**shards));
         let mut occurred = Vec::new();
-        for (pool, shards) in pools.chain([(None, &self.lasting.failures_before_pool)]) {
+        for (pool, shards) in pools.chain([(None, &self.common.failures_before_pool)]) {
             for &reason in Reason::ALL {
                 let count = shards.sum(|failures| &failures[reason as usize]);
                 if count > 0 {
@@ -210,11 +210,11 @@ impl FrontendCounters {
         let key = pool.map(|pool| Arc::as_ptr(pool).addr());
         let mut known = self.failures.borrow_mut();
         let (_, failures) = known.entry(key).or_insert_with(|| {
-            let lasting = &self.shared.lasting;
+            let common = &self.shared.common;
             let Some((key, pool)) = key.zip(pool.map(Arc::downgrade)) else {
-                return (Weak::new(), lasting.failures_before_pool.local());
+                return (Weak::new(), common.failures_before_pool.local());
             };
-            let mut pools = lasting.failures_by_pool.lock();
+            let mut pools = common.failures_by_pool.lock();
             let (pool, shards) = pools.entry(key).or_insert((pool, Arc::default()));
             (pool.clone(), shards.local())
         });

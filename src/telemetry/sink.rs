@@ -17,7 +17,7 @@ const MAX_BACKLOG: usize = 16 << 20;
 /// The longest write that Linux keeps in one piece on a pipe with several writers.
 const PIPE_BUF: usize = 4096;
 
-enum Message {
+enum SinkMessage {
     Lines(Vec<u8>),
     Redirect(Option<File>),
     Flush(Sender<()>),
@@ -38,7 +38,7 @@ impl Gauges {
 
 #[derive(Clone)]
 pub struct Sink {
-    messages: Sender<Message>,
+    messages: Sender<SinkMessage>,
     gauges: Arc<Gauges>,
 }
 
@@ -60,18 +60,18 @@ impl Sink {
             return self.gauges.count_dropped(lines);
         }
         self.gauges.backlog.fetch_add(lines.len(), Relaxed);
-        self.post(Message::Lines(lines.to_vec()));
+        self.post(SinkMessage::Lines(lines.to_vec()));
     }
 
     /// Lines that are already queued still go to the old file.
     pub fn redirect(&self, file: Option<File>) {
-        self.post(Message::Redirect(file));
+        self.post(SinkMessage::Redirect(file));
     }
 
     /// Waits until what is queued has been written, or for `limit`.
     pub fn flush(&self, limit: Duration) {
         let (done, wait) = mpsc::channel();
-        self.post(Message::Flush(done));
+        self.post(SinkMessage::Flush(done));
         wait.recv_timeout(limit).ok();
     }
 
@@ -79,7 +79,7 @@ impl Sink {
         self.gauges.dropped.load(Relaxed)
     }
 
-    fn post(&self, message: Message) {
+    fn post(&self, message: SinkMessage) {
         // The thread outlives every sender.
         self.messages.send(message).ok();
     }
@@ -97,12 +97,12 @@ impl Write for Sink {
     }
 }
 
-fn write_out(name: &str, inbox: Receiver<Message>, gauges: &Gauges) {
-    let mut target = None::<Target>;
+fn write_out(name: &str, inbox: Receiver<SinkMessage>, gauges: &Gauges) {
+    let mut target = None::<OpenLog>;
     let mut failing = false;
     for message in inbox {
         match message {
-            Message::Lines(lines) => {
+            SinkMessage::Lines(lines) => {
                 if let Some(target) = &mut target {
                     let mut rest = &lines[..];
                     let result = target.write(&mut rest);
@@ -114,14 +114,14 @@ fn write_out(name: &str, inbox: Receiver<Message>, gauges: &Gauges) {
                 }
                 gauges.backlog.fetch_sub(lines.len(), Relaxed);
             }
-            Message::Redirect(file) => target = file.map(Target::new),
-            Message::Flush(done) => drop(done),
+            SinkMessage::Redirect(file) => target = file.map(OpenLog::new),
+            SinkMessage::Flush(done) => drop(done),
         }
     }
 }
 
 /// An open log, in which each record starts a line even after a write that was cut short.
-struct Target {
+struct OpenLog {
     file: File,
     is_regular: bool,
     /// The last write here ended within a line.
@@ -130,9 +130,9 @@ struct Target {
     resuming: bool,
 }
 
-impl Target {
-    fn new(file: File) -> Target {
-        Target {
+impl OpenLog {
+    fn new(file: File) -> OpenLog {
+        OpenLog {
             is_regular: file.metadata().is_ok_and(|it| it.is_file()),
             file,
             torn: false,

@@ -17,7 +17,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::admin::Question;
+use crate::admin::ExplainRequest;
 pub use find::{Identity, connect};
 pub use socket::ControlSocket;
 
@@ -30,7 +30,7 @@ pub enum Request {
     Status {
         json: bool,
     },
-    Explain(Question),
+    Explain(ExplainRequest),
     Reload {
         dry_run: bool,
     },
@@ -92,9 +92,9 @@ pub fn receive<T: DeserializeOwned>(mut peer: impl BufRead) -> io::Result<T> {
 }
 
 /// The proxy's end of a connection to a control socket.
-pub struct Connection(UnixStream);
+pub struct ControlConnection(UnixStream);
 
-impl Connection {
+impl ControlConnection {
     /// Reads the connection's one request. The inner error says that it is not a `T`.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<serde_json::Result<T>> {
         let mut line = Vec::new();

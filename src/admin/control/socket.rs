@@ -18,7 +18,7 @@ use nix::unistd::{AccessFlags, access, geteuid};
 use socket2::{Domain, SockAddr, Socket, Type};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Connection;
+use super::ControlConnection;
 use super::variables::variables;
 
 /// What `RuntimeDirectory=evenkeel` gives a systemd service, whichever user it runs as.
@@ -92,7 +92,7 @@ impl ControlSocket {
     }
 
     /// Gives each new connection to `serve`, until the future is dropped.
-    pub fn accept<F: Fn(Connection)>(
+    pub fn accept<F: Fn(ControlConnection)>(
         &self,
         serve: F,
     ) -> io::Result<impl Future<Output = ()> + use<F>> {
@@ -100,7 +100,7 @@ impl ControlSocket {
         Ok(async move {
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => serve(Connection(stream)),
+                    Ok((stream, _)) => serve(ControlConnection(stream)),
                     // Out of descriptors. The command waits in the queue.
                     Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
                 }

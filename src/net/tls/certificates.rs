@@ -20,7 +20,7 @@ const EXPIRY_WARNING_DAYS: i64 = 30;
 #[derive(Debug)]
 pub struct Certificates {
     /// Locked while files are read, so only `refresh` takes it. All else reads `index`.
-    watched: Mutex<Vec<Watched>>,
+    watched: Mutex<Vec<WatchedPair>>,
     index: ArcSwap<Index>,
 }
 
@@ -31,7 +31,7 @@ impl Certificates {
             let stamps = stamps(files);
             let pair = reported(Pair::read(files), report)?;
             report.extend(pair.warning(files));
-            Some(Watched {
+            Some(WatchedPair {
                 files: files.clone(),
                 stamps,
                 behind: false,
@@ -88,9 +88,9 @@ struct Index {
 }
 
 impl Index {
-    fn new(watched: &[Watched]) -> Index {
+    fn new(watched: &[WatchedPair]) -> Index {
         let mut index = Index::default();
-        for Watched { pair, files, .. } in watched {
+        for WatchedPair { pair, files, .. } in watched {
             for name in &pair.names {
                 let entry = match name.strip_prefix("*.") {
                     Some(parent) => index.wildcard.entry(parent.into()),
@@ -117,7 +117,7 @@ impl Index {
 }
 
 #[derive(Debug)]
-struct Watched {
+struct WatchedPair {
     files: Certificate,
     /// Taken before the last read, so that a write during it is seen next time.
     stamps: Stamps,
@@ -126,7 +126,7 @@ struct Watched {
     pair: Pair,
 }
 
-impl Watched {
+impl WatchedPair {
     /// Whether a new pair has taken the old one's place.
     fn renew(&mut self) -> bool {
         let stamps = stamps(&self.files);

@@ -13,7 +13,7 @@ use crate::config::Target;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Endpoint {
     pub address: SocketAddr,
-    pub service: Option<Service>,
+    pub service: Option<SrvRecord>,
     /// The full DNS name that it was found under, with any search domain.
     #[serde(default)]
     pub found_as: Option<Arc<str>>,
@@ -24,7 +24,7 @@ pub struct Endpoint {
 
 /// What an SRV record adds to an address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Service {
+pub struct SrvRecord {
     pub priority: u16,
     pub weight: u16,
     pub host: String,

@@ -21,7 +21,7 @@ use super::servers::{Error, MAX_LOOKUPS, Servers};
 use crate::blocking;
 use crate::config::{self, Target};
 use crate::stamp::Stamp;
-use crate::upstream::discovery::feed::{Endpoint, Service};
+use crate::upstream::discovery::feed::{Endpoint, SrvRecord};
 
 const SYSTEM_FILES: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 const SYSTEM_FILES_INTERVAL: Duration = Duration::from_secs(1);
@@ -159,7 +159,7 @@ impl System {
             let answer = outcome.unwrap_or_else(|error| unanswered(&error, known));
             let endpoint = |ip| Endpoint {
                 address: SocketAddr::new(ip, record.port),
-                service: Some(Service {
+                service: Some(SrvRecord {
                     priority: record.priority,
                     weight: record.weight,
                     host: host.clone(),
