@@ -1,5 +1,6 @@
 //! The process: its start, its end, and what it tells its supervisor.
 
+mod handover;
 #[cfg(target_os = "linux")]
 mod hung_files;
 mod resources;
