@@ -7,10 +7,12 @@ use std::time::Duration;
 use http::StatusCode;
 
 use super::backend::Backend;
+use super::backend::adaptive::Sample;
 use super::backend::health::Availability;
-use super::backend::shared::LeaseKind;
+use super::backend::shared::{LeaseKind, Proof};
+use super::blame::{Fault, HeldFaults};
 use super::cookie::Token;
-use crate::config::{self, Algorithm};
+use crate::config::{self, Algorithm, Hedge, Priority};
 use crate::failure::{Failure, Reason, Side};
 use crate::time::Time;
 
@@ -18,11 +20,27 @@ use crate::time::Time;
 /// A reply that then breaks off may be reported as failed. Without a report, nobody is blamed.
 pub struct Lease {
     backend: Arc<Backend>,
-    /// What `stick` applies to: a table key's hash, or a cookie's token.
+    /// What `stickiness` applies to: a table key's hash, or a cookie's token.
     sticky: u64,
+    /// Shared with the request's other attempts.
+    pub(super) held_faults: Option<Arc<HeldFaults>>,
+    /// Its number among the backend's leases. It wraps.
+    serial: u32,
+    /// The attempts that awaited a reply as it began, itself included. Zero unless the limit adapts.
+    concurrency: u32,
     cuts: u16,
-    /// The run of faults that this reply's head ended, which resumes if the reply breaks off.
+    /// The runs that this reply's head ended, which resume if the reply then fails.
     faults_cleared: u16,
+    errors_cleared: u8,
+    /// Some bits of the key that chose the backend. `None` if any backend would have done.
+    pub(super) bound_by: Option<u8>,
+    /// Its priority, if it had to wait.
+    pub(super) queued: Option<Priority>,
+    /// Later attempts are no fair sample of the requests: they have failed elsewhere.
+    pub(super) is_first_attempt: bool,
+    /// Whether the backend's outcomes include it yet.
+    is_counted: bool,
+    feeds_p95: bool,
     stickiness: Stickiness,
     kind: LeaseKind,
     tracks: Tracks,
@@ -33,6 +51,8 @@ pub struct Lease {
 enum Outcome {
     Unknown,
     Served,
+    /// A 5xx that passive checks don't count.
+    Error,
     Fault,
 }
 
@@ -60,7 +80,7 @@ impl Lease {
         settings: &config::Pool,
         last_resort: bool,
     ) -> Option<Lease> {
-        // Before the availability, which shuts before a cut: no lease slips between the two.
+        // Before the availability, which ends before a cut: no lease slips between the two.
         let cuts = backend.cuts.load(SeqCst);
         let kind = match backend.availability() {
             Availability::Available => LeaseKind::Regular,
@@ -68,12 +88,13 @@ impl Lease {
             Availability::LastResort if last_resort => LeaseKind::LastResort,
             _ => return None,
         };
-        if !backend.take_slot() {
+        let Some(serial) = backend.take_slot() else {
             if kind == LeaseKind::Trial {
-                backend.return_trial();
+                backend.offer_trial();
             }
             return None;
-        }
+        };
+        backend.slowdown.resume();
         let tracks = if settings.algorithm == Algorithm::LeastLatency {
             Tracks::MeanLatency
         } else if settings.hash_load_factor.is_some() {
@@ -85,11 +106,23 @@ impl Lease {
         Some(Lease {
             backend: backend.clone(),
             sticky: 0,
+            held_faults: None,
+            serial: serial as u32,
+            concurrency: match backend.shared.adaptive.load(Relaxed) {
+                true => backend.unanswered(),
+                false => 0,
+            },
             cuts,
+            faults_cleared: 0,
+            errors_cleared: 0,
+            bound_by: None,
+            queued: None,
+            is_first_attempt: true,
+            is_counted: false,
+            feeds_p95: settings.retry.hedge == Some(Hedge::AfterP95),
             stickiness: Stickiness::Nothing,
             kind,
             tracks,
-            faults_cleared: 0,
             outcome: Outcome::Unknown,
         })
     }
@@ -138,13 +171,23 @@ impl Lease {
     #[inline]
     pub fn replied(&mut self, status: StatusCode, latency: Duration, now: Time) {
         if self.backend.shared.is_fault(status) {
-            self.fault(format_args!("status {}", status.as_u16()), latency, now);
-        } else if self.outcome == Outcome::Unknown {
-            match status.is_server_error() {
-                true => self.record_error(latency, now),
-                false => self.record_success(latency, now),
-            }
-            self.served(now);
+            self.listed_status(status, latency, now);
+        } else {
+            self.head(status, latency, now);
+        }
+    }
+
+    /// In place of [`Lease::replied`], for a head that holds a gRPC status.
+    pub fn replied_grpc(&mut self, code: u32, latency: Duration, now: Time) {
+        self.head(grpc_class(code), latency, now);
+    }
+
+    /// After [`Lease::replied`]: the reply ended with this gRPC status.
+    pub fn grpc_trailers(&mut self, code: u32, now: Time) {
+        if grpc_class(code).is_server_error() && self.outcome == Outcome::Served {
+            self.outcome = Outcome::Error;
+            self.record_error(Duration::ZERO, now);
+            self.count_error_status();
         }
     }
 
@@ -152,71 +195,158 @@ impl Lease {
     #[inline]
     pub fn succeeded(&mut self, latency: Duration, now: Time) {
         if self.outcome == Outcome::Unknown {
-            self.record_success(latency, now);
-            self.served(now);
+            self.record_success(latency.as_secs_f32(), now);
+            self.served(Outcome::Served, now);
+        }
+    }
+
+    /// A hedge was answered first, when this attempt had waited for `elapsed`.
+    pub fn superseded(&mut self, elapsed: Duration, now: Time) {
+        if self.outcome == Outcome::Unknown {
+            self.record_silence(elapsed, now);
         }
     }
 
     /// The attempt failed after `elapsed` of waiting for the backend, which is zero if it was the
-    /// client that was awaited. It counts only if the backend is at fault.
+    /// client that was awaited. It is a fault only if the backend is to blame.
     pub fn failed(&mut self, failure: &Failure, elapsed: Duration, now: Time) {
-        use Reason::{ClientGone, Deadline, ResponseTimeout};
+        use Reason::*;
         let given_up = matches!(failure.reason, ResponseTimeout | Deadline | ClientGone);
-        if given_up && self.outcome == Outcome::Unknown && !elapsed.is_zero() {
-            self.adapt(elapsed, false);
-            // Or a backend that hangs would keep the estimate that it had, and with it all the work.
-            self.backend
-                .latency
-                .record_at_least(elapsed.as_secs_f32(), now);
+        let unanswered = self.outcome == Outcome::Unknown;
+        if given_up && unanswered && !elapsed.is_zero() {
+            self.record_silence(elapsed, now);
+            if let Some((priority, pool)) = self.queued.zip(self.backend.shared.pool_with_waiters())
+            {
+                pool.gave_up(priority, elapsed, now);
+            }
         }
-        if failure.side == Side::Backend {
-            self.fault(format_args!("{failure}"), elapsed, now);
+        if failure.side != Side::Backend {
+            return;
+        }
+        let Some(mut fault) = self.fault(failure.to_string(), elapsed, now) else {
+            return;
+        };
+        if failure.reason == BackendClosed && !self.backend.is_new_loss(self.serial) {
+            fault.run -= 1;
+        }
+        // A refused connection harms no request, since it is always tried again.
+        if !given_up && failure.reason != ConnectFailed && self.is_first_attempt {
+            fault.error = Some(self.key());
+        }
+        match failure.reason {
+            ConnectFailed | ConnectTimeout => fault.count(Proof::NoConnection),
+            _ if !failure.sent => fault.count(Proof::Certain),
+            _ if !unanswered || fault.kind != LeaseKind::Regular => fault.count(Proof::Unproven),
+            _ => self.held_faults.get_or_insert_default().hold(fault),
         }
     }
 
     #[inline]
-    fn record_success(&self, latency: Duration, now: Time) {
-        let backend = &*self.backend;
+    fn head(&mut self, status: StatusCode, latency: Duration, now: Time) {
+        if self.outcome != Outcome::Unknown {
+            return;
+        }
+        if status.is_server_error() {
+            self.record_error(latency, now);
+            self.count_error_status();
+            self.served(Outcome::Error, now);
+            return self.count_head(None);
+        }
         let seconds = latency.as_secs_f32();
+        self.record_success(seconds, now);
+        self.served(Outcome::Served, now);
+        self.count_head((!status.is_client_error()).then_some(seconds));
+    }
+
+    /// Counts the attempt among the outcomes, which frees its slot under an adaptive limit.
+    #[inline]
+    fn count_head(&mut self, seconds: Option<f32>) {
+        self.is_counted = true;
+        let backend = &*self.backend;
+        let count = || match seconds {
+            Some(seconds) => {
+                (backend.outcomes).count_timed(seconds, backend.shared.is_slow(seconds))
+            }
+            None => backend.outcomes.count_untimed(),
+        };
+        release(backend, || backend.has_adaptive_limit(), count);
+    }
+
+    /// One key or one sticky client may well get nothing but 5xx, from whichever backend has it.
+    fn count_error_status(&self) {
+        if self.is_first_attempt && self.bound_by.is_none() {
+            self.backend.outcomes.count_error(self.key());
+        }
+    }
+
+    /// Requests that are bound to no backend each count as a key of their own.
+    fn key(&self) -> u8 {
+        self.bound_by.unwrap_or((self.serial % 61) as u8)
+    }
+
+    #[inline]
+    fn record_success(&mut self, seconds: f32, now: Time) {
+        let backend = &*self.backend;
         backend.latency.record_peak(seconds, now);
         if self.tracks == Tracks::MeanLatency {
             backend.shared.mean_latency.record_mean(seconds, now);
         }
-        backend.errors_in_row.store(0, Relaxed);
-        self.adapt(latency, true);
+        if backend.errors_in_row.load(Relaxed) > 0 {
+            self.errors_cleared = backend.errors_in_row.swap(0, Relaxed);
+        }
+        self.record_wait(seconds, true);
     }
 
-    fn record_error(&self, elapsed: Duration, now: Time) {
+    fn record_error(&mut self, elapsed: Duration, now: Time) {
         let backend = &*self.backend;
+        let before =
+            (backend.errors_in_row.load(Relaxed)).max(std::mem::take(&mut self.errors_cleared));
+        let in_row = before.saturating_add(1);
+        backend.errors_in_row.store(in_row, Relaxed);
         if self.tracks == Tracks::MeanLatency {
-            let in_row = backend.errors_in_row.load(Relaxed).saturating_add(1);
-            backend.errors_in_row.store(in_row, Relaxed);
             let penalty = backend.error_latency(in_row, elapsed);
             backend.latency.record_peak(penalty, now);
         }
     }
 
+    fn record_silence(&self, elapsed: Duration, now: Time) {
+        let seconds = elapsed.as_secs_f32();
+        self.record_wait(seconds, false);
+        // Or a backend that hangs would keep the estimate that it had, and with it all the work.
+        self.backend.latency.record_at_least(seconds, now);
+        self.backend.outcomes.count_silence(self.key(), elapsed);
+    }
+
+    /// Feeds the hedging delay and the adaptive limit, if the pool has them.
     #[inline]
-    fn adapt(&self, elapsed: Duration, answered: bool) {
+    fn record_wait(&self, seconds: f32, answered: bool) {
         let backend = &*self.backend;
-        if !backend.shared.adaptive.load(Relaxed) {
+        if self.feeds_p95 && self.is_first_attempt {
+            backend.shared.p95.record(seconds);
+        }
+        if self.concurrency == 0 {
             return;
         }
-        let raised = backend.adaptive.lock().as_mut().is_some_and(|adaptive| {
-            let before = adaptive.limit();
-            adaptive.record(elapsed, answered, backend.active());
-            backend.set_limit(adaptive.limit());
-            adaptive.limit() > before
-        });
+        let sample = Sample {
+            seconds: seconds.max(1e-6).into(),
+            answered,
+            concurrency: self.concurrency,
+        };
+        let raised = backend.adapt(|limit| limit.record(sample, backend.unanswered()));
         if raised && let Some(pool) = backend.shared.pool_with_waiters() {
             pool.offer(backend, &|| ());
         }
     }
 
     #[inline]
-    fn served(&mut self, now: Time) {
+    fn served(&mut self, outcome: Outcome, now: Time) {
         let backend = &*self.backend;
-        self.outcome = Outcome::Served;
+        self.outcome = outcome;
+        if let Some(faults) = &self.held_faults
+            && outcome == Outcome::Served
+        {
+            faults.confirm(now);
+        }
         if backend.faults_in_row.load(Relaxed) > 0 {
             let cleared = backend.faults_in_row.swap(0, Relaxed);
             self.faults_cleared = cleared.try_into().unwrap_or(u16::MAX);
@@ -229,52 +359,87 @@ impl Lease {
             return;
         };
         if kind != LeaseKind::Regular {
-            pool.recover(backend, now);
+            pool.recover(backend, outcome == Outcome::Error, now);
         }
         if self.stickiness == Stickiness::MoveEntry {
             pool.move_entry(self.sticky, backend, now);
         }
     }
 
+    /// A status that `passive.on` lists.
     #[cold]
-    fn fault(&mut self, what: std::fmt::Arguments, elapsed: Duration, now: Time) {
+    fn listed_status(&mut self, status: StatusCode, latency: Duration, now: Time) {
+        if let Some(fault) = self.fault(format!("status {}", status.as_u16()), latency, now) {
+            self.count_error_status();
+            fault.count(Proof::Certain);
+        }
+    }
+
+    /// `None` if the lease has had its fault.
+    #[cold]
+    fn fault(&mut self, what: String, elapsed: Duration, now: Time) -> Option<Fault> {
         match std::mem::replace(&mut self.outcome, Outcome::Fault) {
             Outcome::Unknown => self.record_error(elapsed, now),
             // The time that a stream had run is no latency.
-            Outcome::Served => self.record_error(Duration::ZERO, now),
-            Outcome::Fault => return,
+            Outcome::Served | Outcome::Error => self.record_error(Duration::ZERO, now),
+            Outcome::Fault => return None,
         }
-        let backend = &*self.backend;
-        backend.failures.fetch_add(1, Relaxed);
-        let faults = u32::from(self.faults_cleared) + 1;
-        let in_row = (backend.faults_in_row.fetch_add(faults, Relaxed)).saturating_add(faults);
-        let kind = std::mem::replace(&mut self.kind, LeaseKind::Regular);
-        if let Some(pool) = backend.shared.pool.upgrade() {
-            pool.blame(backend, kind, what, in_row, now);
-        }
+        self.backend.failures.fetch_add(1, Relaxed);
+        Some(Fault {
+            backend: self.backend.clone(),
+            kind: std::mem::replace(&mut self.kind, LeaseKind::Regular),
+            what,
+            at: now,
+            run: u32::from(self.faults_cleared) + 1,
+            error: None,
+        })
+    }
+}
+
+/// A status of the class that Google's APIs map a gRPC code to.
+fn grpc_class(code: u32) -> StatusCode {
+    match code {
+        0 => StatusCode::OK,
+        // UNKNOWN, DEADLINE_EXCEEDED, UNIMPLEMENTED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+        2 | 4 | 12..=15 => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::BAD_REQUEST,
+    }
+}
+
+/// Calls `free`, and offers the slot to any waiter if `frees_slot`.
+#[inline]
+fn release(backend: &Backend, frees_slot: impl Fn() -> bool, free: impl Fn()) {
+    let pool_with_waiters = || frees_slot().then(|| backend.shared.pool_with_waiters())?;
+    // With waiters, the slot is freed under the queue's lock, or a newcomer could take it.
+    if let Some(pool) = pool_with_waiters() {
+        return pool.offer(backend, &free);
+    }
+    free();
+    // One may have joined the queue after the check, having seen the slot still taken.
+    if let Some(pool) = pool_with_waiters() {
+        pool.offer(backend, &|| ());
     }
 }
 
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
+        // First, so that no waiter is given a backend that this fault ejects.
+        self.held_faults = None;
         let backend = &*self.backend;
-        let shared = &*backend.shared;
         if self.tracks == Tracks::InFlight {
-            shared.in_flight.fetch_sub(1, Relaxed);
+            backend.shared.in_flight.fetch_sub(1, Relaxed);
         }
         if self.kind == LeaseKind::Trial {
-            backend.return_trial();
+            backend.offer_trial();
         }
-        // With waiters, the slot is freed under the queue's lock, or a newcomer could take it.
-        if let Some(pool) = shared.pool_with_waiters() {
-            return pool.offer(backend, &|| backend.free_slot());
-        }
-        backend.free_slot();
-        // One may have joined the queue after the check, having seen the slot still taken.
-        if let Some(pool) = shared.pool_with_waiters() {
-            pool.offer(backend, &|| ());
-        }
+        let free = || {
+            if !self.is_counted {
+                backend.outcomes.count_untimed();
+            }
+            backend.free_slot();
+        };
+        release(backend, || true, free);
     }
 }
 

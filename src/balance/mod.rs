@@ -9,20 +9,21 @@
 //! | Part | Its job |
 //! |---|---|
 //! | `backend` | One backend's live state: load, latency, health and limit |
-//! | `cookie`, `lease`, `request` | What a caller gives and gets |
+//! | `blame`, `cookie`, `lease`, `request` | What a caller gives, gets and reports |
 //! | `selection` | Which backend: stickiness, pins, the ring and the algorithms |
-//! | `health` | Who takes work: probes, ejection, drains and slow start |
-//! | `admission` | Whether now: the queue |
+//! | `health` | Who takes work: probes, ejection, outliers, drains and slow start |
+//! | `admission` | Whether now: limits, the collapse guard and the queue |
 //! | `retry` | Whether again: the budget |
 //! | `pool` | Joins them, and follows reloads and upgrades |
 //!
 //! A `Layout` (settings, members, the ring) changes on a reload or a DNS answer, a `BackendSet` (who
 //! takes work, at what weight) with health, and a [`Backend`]'s atomics with every request.
 //!
-//! Locks are taken in this order: the pool's health, its queue, then a sticky shard or a backend's.
+//! Locks are taken in this order: the pool's health, its limits, its queue, then a sticky shard or a backend's.
 
 mod admission;
 mod backend;
+mod blame;
 mod cookie;
 mod health;
 mod lease;
@@ -31,18 +32,20 @@ mod request;
 mod retry;
 mod selection;
 
-pub use admission::{Acquired, Ticket};
+pub use admission::Acquired;
+pub use admission::ticket::Ticket;
 pub use backend::health::State;
 pub use backend::member::Member;
 pub use backend::{Backend, BackendId};
 pub use cookie::Token;
 pub use lease::Lease;
+pub use pool::Pool;
 pub use pool::explain::{Explanation, Verdict};
 pub use pool::handle::Handle;
 pub use pool::reconcile::{Movement, Prepared};
 pub use pool::report::{BackendReport, PoolReport};
 pub use pool::saved::Saved;
-pub use pool::{Pool, TICK};
+pub use pool::tick::TICK;
 pub use request::{Request, Tried};
 pub use retry::budget::backoff;
 

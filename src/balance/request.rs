@@ -1,10 +1,12 @@
 //! What a caller tells the pool about one piece of work.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::backend::BackendId;
+use super::blame::HeldFaults;
 use super::cookie::Token;
 use super::lease::Lease;
 use crate::config::{self, Algorithm, Key, Priority, StickyBy};
@@ -17,6 +19,10 @@ pub struct Request<'a> {
     pub hash_key: Option<&'a [u8]>,
     /// The value of the pool's sticky key, or of its sticky cookie. Not read for `client_ip`.
     pub sticky_key: Option<&'a [u8]>,
+    /// The value of the pool's `fair_key`. Without one, the client's address stands for it.
+    pub fair_key: Option<&'a [u8]>,
+    /// The backend to use while it is usable, whatever the keys say.
+    pub backend: Option<BackendId>,
     pub priority: Priority,
     pub deadline: Time,
     pub tried: &'a Tried,
@@ -30,6 +36,8 @@ impl Request<'_> {
             client,
             hash_key: None,
             sticky_key: None,
+            fair_key: None,
+            backend: None,
             priority: Priority::Normal,
             deadline: Time::NEVER,
             tried: &NOTHING,
@@ -60,10 +68,25 @@ impl Request<'_> {
         }
     }
 
+    /// Whose line it joins in the queue.
+    pub(super) fn fair_hash(&self, settings: &config::Pool) -> u64 {
+        let key = settings
+            .admission
+            .as_ref()
+            .and_then(|rules| rules.fair_key.as_ref());
+        let value = |key| {
+            self.value(key, self.fair_key)
+                .unwrap_or(KeyValue::Address(self.client))
+        };
+        key.map(value).map_or(0, KeyValue::hash)
+    }
+
     #[inline]
     pub(super) fn keys(&self, settings: &config::Pool) -> HashedKeys {
         let sticky = settings.sticky.as_ref().map(|sticky| &sticky.by);
         HashedKeys {
+            backend: self.backend,
+            client: sticky.map_or(0, |_| KeyValue::Address(self.client).hash() as u8),
             ring: self.ring_key(settings).map(KeyValue::hash),
             sticky: match sticky {
                 None => None,
@@ -101,6 +124,9 @@ impl KeyValue<'_> {
 /// A request's keys, hashed, so that they can wait in the queue.
 #[derive(Clone, Copy)]
 pub(super) struct HashedKeys {
+    pub backend: Option<BackendId>,
+    /// Some bits of the client's address, if the pool is sticky.
+    pub client: u8,
     pub ring: Option<u64>,
     pub sticky: Option<StickyKey>,
 }
@@ -111,48 +137,84 @@ pub(super) enum StickyKey {
     Cookie(Option<Token>),
 }
 
-/// The failed attempts of one request.
+/// The failed attempts of one request. Report each to its lease before adding it.
 #[derive(Clone, Debug, Default)]
-pub struct Tried(Vec<FailedAttempt>);
+pub struct Tried {
+    attempts: Vec<FailedAttempt>,
+    pub(super) held_faults: Option<Arc<HeldFaults>>,
+}
 
 #[derive(Clone, Copy, Debug)]
 struct FailedAttempt {
     backend: BackendId,
     sent: bool,
+    broke: bool,
 }
 
 impl Tried {
     pub const fn new() -> Tried {
-        Tried(Vec::new())
+        Tried {
+            attempts: Vec::new(),
+            held_faults: None,
+        }
     }
 
     /// Notes a failed attempt. `sent` is about this attempt alone: false if no connection was made.
     pub fn add(&mut self, lease: &Lease, sent: bool) {
+        self.push(lease, sent, false);
+    }
+
+    /// As [`Tried::add`], for a new connection that closed on the request. That backend is never offered it again.
+    pub fn add_broken(&mut self, lease: &Lease) {
+        self.push(lease, true, true);
+    }
+
+    fn push(&mut self, lease: &Lease, sent: bool, broke: bool) {
         let backend = lease.backend().id();
-        self.0.push(FailedAttempt { backend, sent });
+        self.attempts.push(FailedAttempt {
+            backend,
+            sent,
+            broke,
+        });
+        if self.held_faults.is_none() {
+            self.held_faults.clone_from(&lease.held_faults);
+        }
+    }
+
+    pub(super) fn broke(&self, backend: BackendId) -> bool {
+        let mut attempts = self.attempts.iter();
+        attempts.any(|attempt| attempt.backend == backend && attempt.broke)
+    }
+
+    /// Whether no backend has seen the request.
+    #[inline]
+    pub(super) fn is_unsent(&self) -> bool {
+        self.attempts.iter().all(|attempt| !attempt.sent)
     }
 
     /// A lease on such a backend means that there was no other: [back off](super::backoff) first.
     #[inline]
     pub fn contains(&self, backend: BackendId) -> bool {
-        self.0.iter().any(|attempt| attempt.backend == backend)
+        self.attempts
+            .iter()
+            .any(|attempt| attempt.backend == backend)
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.attempts.len()
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.attempts.is_empty()
     }
 
     pub(super) fn refused_by(&self, backend: BackendId) -> bool {
-        let mut attempts = self.0.iter();
+        let mut attempts = self.attempts.iter();
         attempts.any(|attempt| attempt.backend == backend && !attempt.sent)
     }
 
     pub(super) fn last_refused(&self) -> bool {
-        self.0.last().is_some_and(|attempt| !attempt.sent)
+        self.attempts.last().is_some_and(|attempt| !attempt.sent)
     }
 }

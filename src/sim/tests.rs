@@ -109,8 +109,9 @@ fn a_seed_gives_the_same_result_each_time() {
 
 #[test]
 fn twice_the_load_does_not_cost_the_work_that_the_pool_can_do() {
-    let [unlimited, fixed, adaptive] = shipped("overload.toml", 10);
+    let [unlimited, guarded, fixed, adaptive] = shipped("overload.toml", 10);
     assert_eq!(unlimited.goodput, 0.0);
+    assert!(guarded.goodput >= 0.9 * 240.0);
     assert!(fixed.goodput >= 0.9 * 240.0 && adaptive.goodput >= 0.9 * 240.0);
 }
 
@@ -144,9 +145,11 @@ fn critical_work_is_served_while_the_adaptive_limit_follows_capacity() {
 }
 
 #[test]
-fn least_latency_keeps_a_slow_backend_out_of_the_tail() {
-    let [.., least_connections, least_latency] = shipped::<5>("one-slow.toml", 10);
-    assert!(least_latency.p99_ms.unwrap() <= least_connections.p99_ms.unwrap() / 4.0);
+fn the_load_aware_algorithms_keep_a_slow_backend_out_of_the_tail() {
+    let [_, _, load_aware @ ..] = shipped::<5>("one-slow.toml", 10);
+    for row in load_aware {
+        assert!(row.p99_ms.unwrap() <= 25.0, "{}", row.name);
+    }
 }
 
 #[test]

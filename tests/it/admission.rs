@@ -144,22 +144,31 @@ async fn a_waiter_whose_client_has_left_never_reaches_a_backend() {
 }
 
 #[tokio::test]
-async fn a_standing_queue_serves_by_priority_and_then_the_newest() {
-    let mut full = Full::start(Pair::HTTP1, 5, "1m").await;
-    let _waiters = full
-        .enqueue(["/1", "/critical", "/2", "/optional", "/3"])
+async fn the_queue_serves_by_priority_and_in_order_until_a_waiter_gives_up() {
+    for (one_leaves, [first, second, third]) in
+        [(false, ["/1", "/2", "/3"]), (true, ["/3", "/2", "/1"])]
+    {
+        let mut full = Full::start(Pair::HTTP1, 6, "1m").await;
+        let [oldest, _waiters @ ..] = full
+            .enqueue(["/0", "/1", "/critical", "/2", "/optional", "/3"])
+            .await;
+        eventually("the queue has stood", async || {
+            full.proxy
+                .metrics()
+                .await
+                .get("queue_oldest_seconds")
+                .unwrap()
+                > 2.0
+        })
         .await;
-    eventually("the queue has stood", async || {
-        full.proxy
-            .metrics()
-            .await
-            .get("queue_oldest_seconds")
-            .unwrap()
-            > 0.15
-    })
-    .await;
-    full.serve(&["/critical", "/3", "/2", "/1", "/optional"])
-        .await;
+        let mut order = vec!["/critical", "/0", first, second, third, "/optional"];
+        if one_leaves {
+            drop(oldest);
+            order.remove(1);
+            full.proxy.wait_for_metric("queue_length", 5).await;
+        }
+        full.serve(&order).await;
+    }
 }
 
 #[tokio::test]

@@ -6,13 +6,16 @@
 //!   slot, and a lease reads it *after* freeing one, so at least one of them sees the other.
 //! - A ticket's place is either in the queue or among the answers, until the ticket takes it.
 //!
-//! No lease is dropped under the lock, since dropping one takes the lock.
+//! No lease or `Tried` is dropped under the lock, since dropping one may take the lock.
 
+mod guard;
+mod limits;
 mod queue;
+pub mod ticket;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
@@ -22,16 +25,20 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use smallvec::SmallVec;
 
+use self::guard::Observation;
+use self::limits::Limits;
 use self::queue::{Queue, Waiter, WaiterId};
+use self::ticket::Ticket;
 use super::backend::Backend;
 use super::backend::health::Availability;
+use super::backend::outcomes::Counts;
 use super::backend::shared::PoolShared;
 use super::lease::Lease;
-use super::request::{HashedKeys, Request};
+use super::request::{HashedKeys, Request, Tried};
 use super::selection::backend_set::BackendSet;
 use super::selection::choice::{FreeSlots, WaitFor};
 use super::selection::{Attempt, Selector, deadline_passed, no_backend};
-use crate::config;
+use crate::config::{self, Priority};
 use crate::failure::{Failure, Reason};
 use crate::time::Time;
 
@@ -48,16 +55,19 @@ pub enum Acquired {
     Refused(Failure),
 }
 
-/// A pool's queue, and the serving of it.
+/// A pool's limits, and its queue.
 pub(super) struct AdmissionControl {
     state: CachePadded<Mutex<QueueState>>,
+    limits: Mutex<Limits>,
     selector: Arc<Selector>,
     shared: Arc<PoolShared>,
 }
 
 struct QueueState {
     queue: Queue,
-    answers: HashMap<WaiterId, Result<Lease, Failure>>,
+    answers: HashMap<WaiterId, (Result<Lease, Failure>, Tried)>,
+    /// Requests that got no slot, since the collapse guard last looked.
+    turned_away: u64,
     /// Woken once the lock is released.
     answered: SmallVec<[Waker; 2]>,
     /// The latest time that any caller gave. A lease that is dropped has none to give.
@@ -70,6 +80,7 @@ impl QueueState {
         QueueState {
             queue: Queue::default(),
             answers: HashMap::default(),
+            turned_away: 0,
             answered: SmallVec::new(),
             now,
             rng: SmallRng::seed_from_u64(now.as_nanos()),
@@ -77,7 +88,8 @@ impl QueueState {
     }
 
     fn answer(&mut self, id: WaiterId, waiter: Waiter, answer: Result<Lease, Failure>) {
-        self.answers.insert(id, answer);
+        self.turned_away += u64::from(answer.is_err());
+        self.answers.insert(id, (answer, waiter.tried));
         self.answered.extend(waiter.waker);
     }
 
@@ -95,6 +107,7 @@ impl QueueState {
                 true => Failure::new(Reason::Shed, "more important work filled the queue"),
                 false => Failure::new(Reason::QueueFull, "no slot is free and the queue is full"),
             };
+            self.queue.overflowed(id.priority, self.now);
             self.answer(id, waiter, Err(failure));
         }
     }
@@ -105,15 +118,51 @@ impl AdmissionControl {
         let state = Mutex::new(QueueState::new(now)).into();
         AdmissionControl {
             state,
+            limits: Mutex::default(),
             selector,
             shared,
         }
     }
 
-    /// Moves the clock that a dropped lease or ticket goes by.
-    pub fn tick(&self, now: Time) {
+    /// Gives the members of a new layout their limits.
+    pub fn configure(&self, settings: &config::Pool, backends: &[Arc<Backend>]) {
+        self.limits
+            .lock()
+            .configure(settings, &self.shared, backends);
+    }
+
+    /// Shows the collapse guard the pool's latest outcomes. Returns whether it is engaged.
+    pub fn observe(
+        &self,
+        pool: &str,
+        backends: &[Arc<Backend>],
+        counts: Counts,
+        now: Time,
+    ) -> bool {
+        let mut limits = self.limits.lock();
         let mut state = self.state.lock();
         state.now = state.now.max(now);
+        let seen = Observation {
+            counts,
+            turned_away: std::mem::take(&mut state.turned_away),
+            queue_is_empty: state.queue.len() == 0,
+        };
+        drop(state);
+        if limits.observe(pool, &self.shared, backends, seen, now) {
+            self.reconsider_waiters(now);
+        }
+        limits.is_collapsed()
+    }
+
+    /// Whether the collapse guard is engaged, and how often it has been.
+    pub fn collapses(&self) -> (bool, u64) {
+        let limits = self.limits.lock();
+        (limits.is_collapsed(), limits.collapses)
+    }
+
+    /// A request had too little patience left after the queue, and so may those behind it.
+    pub fn gave_up(&self, priority: Priority, waited: Duration, now: Time) {
+        self.state.lock().queue.gave_up(priority, waited, now);
     }
 
     /// The queue's length, and how long its oldest waiter has waited.
@@ -157,19 +206,20 @@ impl AdmissionControl {
                 },
                 now,
             };
-            let lane = match self.selector.place(&set, attempt, &mut state.rng) {
+            let wait_for = match self.selector.place(&set, attempt, &mut state.rng) {
                 Ok(lease) => return Acquired::Lease(lease),
                 Err(None) => return Acquired::Refused(no_backend(&set)),
                 Err(Some(WaitFor::FirstProbe)) if queue.for_first_probe() >= MAX_AWAITING_PROBE => {
                     let cause = "too many requests wait for the first probe";
                     return Acquired::Refused(Failure::new(Reason::QueueFull, cause));
                 }
-                Err(Some(lane)) => lane,
+                Err(Some(wait_for)) => wait_for,
             };
             let waiter = Waiter {
                 keys,
+                client: request.fair_hash(settings),
                 tried: request.tried.clone(),
-                lane,
+                wait_for,
                 arrived: now,
                 deadline: request.deadline,
                 waker: None,
@@ -177,14 +227,14 @@ impl AdmissionControl {
             let id = queue.push(request.priority, waiter);
             state.shed(settings);
             if state.queue.get_mut(id).is_none()
-                && let Some(Err(failure)) = state.answers.remove(&id)
+                && let Some((Err(failure), _)) = state.answers.remove(&id)
             {
                 return Acquired::Refused(failure);
             }
             Acquired::Queued(Ticket {
                 control: self.clone(),
                 id: Some(id),
-                timeout: now.deadline(patience(settings, lane)),
+                timeout: now.deadline(patience(settings, wait_for)),
                 deadline: request.deadline,
             })
         })
@@ -202,14 +252,17 @@ impl AdmissionControl {
             let Some(index) = set.index_of(backend) else {
                 return;
             };
-            let lanes = [WaitFor::Any, WaitFor::Retry, WaitFor::Backend(backend.id())];
-            let mut last = None;
+            let offered = [WaitFor::Any, WaitFor::Retry, WaitFor::Backend(backend.id())];
+            let mut passed_over = Vec::new();
             while backend.has_room()
                 && backend.availability() != Availability::Unavailable
-                && let Some(id) = state.queue.next_in(&lanes, last, state.now)
+                && let Some(id) = state.queue.next_for(&offered, state.now)
             {
-                self.serve(state, &set, id, FreeSlots::At(index));
-                last = Some(id);
+                let waiter = self.serve(state, &set, id, FreeSlots::At(index));
+                passed_over.extend(waiter.map(|waiter| (id, waiter)));
+            }
+            for (id, waiter) in passed_over {
+                state.queue.insert(id, waiter);
             }
         });
     }
@@ -226,21 +279,24 @@ impl AdmissionControl {
         let set = self.selector.set.load();
         let mut room = FreeSlots::Unknown;
         for id in state.queue.in_order(state.now) {
-            if self.serve(state, &set, id, room) == Some(WaitFor::Any) {
-                room = FreeSlots::Nowhere;
+            if let Some(waiter) = self.serve(state, &set, id, room) {
+                if waiter.wait_for == WaitFor::Any {
+                    room = FreeSlots::Nowhere;
+                }
+                state.queue.insert(id, waiter);
             }
         }
         state.shed(&set.layout.settings);
     }
 
-    /// Answers a waiter if it can, or else returns the lane that it now waits in.
+    /// Takes a waiter out of the queue. Answers it if it can, and otherwise returns it.
     fn serve(
         &self,
         state: &mut QueueState,
         set: &BackendSet,
         id: WaiterId,
         room: FreeSlots,
-    ) -> Option<WaitFor> {
+    ) -> Option<Waiter> {
         let mut waiter = state.queue.remove(id)?;
         let attempt = Attempt {
             keys: waiter.keys,
@@ -251,12 +307,15 @@ impl AdmissionControl {
         let answer = match attempt.now < waiter.deadline {
             false => Err(deadline_passed()),
             true => match self.selector.place(set, attempt, &mut state.rng) {
-                Ok(lease) => Ok(lease),
+                Ok(mut lease) => {
+                    lease.queued = Some(id.priority);
+                    state.queue.end_turn(id, &waiter);
+                    Ok(lease)
+                }
                 Err(None) => Err(no_backend(set)),
-                Err(Some(lane)) => {
-                    waiter.lane = lane;
-                    state.queue.insert(id, waiter);
-                    return Some(lane);
+                Err(Some(wait_for)) => {
+                    waiter.wait_for = wait_for;
+                    return Some(waiter);
                 }
             },
         };
@@ -266,87 +325,12 @@ impl AdmissionControl {
 }
 
 /// How long a request may wait. A first probe is due within an interval, and may then time out.
-fn patience(settings: &config::Pool, lane: WaitFor) -> Option<Duration> {
-    match (&settings.health, lane) {
+fn patience(settings: &config::Pool, wait_for: WaitFor) -> Option<Duration> {
+    match (&settings.health, wait_for) {
         (Some(health), WaitFor::FirstProbe) => {
             let probe = health.timeout.unwrap_or(UNTIMED_PROBE);
             Some(health.interval.saturating_add(probe).saturating_mul(2))
         }
         _ => settings.admission.as_ref()?.queue_timeout,
-    }
-}
-
-/// A place in a pool's queue. Dropping it leaves the queue.
-///
-/// The holder owns the timer: poll on each wake-up, and call [`Ticket::expire`] at
-/// [`Ticket::expires`].
-pub struct Ticket {
-    control: Arc<AdmissionControl>,
-    /// `None` once it has had its answer.
-    id: Option<WaiterId>,
-    timeout: Time,
-    deadline: Time,
-}
-
-impl Ticket {
-    /// The earlier of `queue_timeout` and the request's deadline.
-    pub fn expires(&self) -> Time {
-        self.timeout.min(self.deadline)
-    }
-
-    /// Gives the refusal by itself from [`Ticket::expires`] on, but is not woken for it.
-    pub fn poll(&mut self, cx: &mut Context, now: Time) -> Poll<Result<Lease, Failure>> {
-        let answer = self.id.and_then(|id| {
-            let mut state = self.control.state.lock();
-            state.now = state.now.max(now);
-            if let Some(waiter) = state.queue.get_mut(id) {
-                waiter.waker = Some(cx.waker().clone());
-            }
-            state.answers.remove(&id)
-        });
-        if let Some(answer) = answer {
-            self.id = None;
-            return Poll::Ready(answer.and_then(|lease| match now < self.deadline {
-                true => Ok(lease),
-                false => Err(deadline_passed()),
-            }));
-        }
-        match now < self.expires() {
-            true => Poll::Pending,
-            false => Poll::Ready(Err(self.expire())),
-        }
-    }
-
-    /// Leaves the queue, and says why the wait ran out.
-    pub fn expire(&mut self) -> Failure {
-        match self.leave() {
-            _ if self.deadline <= self.timeout => deadline_passed(),
-            Some(WaitFor::FirstProbe) => {
-                Failure::new(Reason::NoBackend, "no probe has finished yet")
-            }
-            _ => Failure::new(Reason::QueueTimeout, "no slot came free in time"),
-        }
-    }
-
-    fn leave(&mut self) -> Option<WaitFor> {
-        let id = self.id.take()?;
-        let (waiter, unwanted_answer) = self.control.with_state(|state| {
-            let waiter = state.queue.remove(id);
-            (waiter, state.answers.remove(&id))
-        });
-        drop(unwanted_answer);
-        waiter.map(|waiter| waiter.lane)
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.leave();
-    }
-}
-
-impl std::fmt::Debug for Ticket {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Ticket({:?})", self.id)
     }
 }

@@ -1,33 +1,67 @@
 //! A backend's concurrency limit, found from the gradient of its latency.
 //!
-//! After each window of replies, `limit *= TOLERANCE * baseline / mean latency`. A backend that
-//! queues inside settles at half as much again as it can serve at once, so it is never idle.
+//! There is no limit until latency has risen, and a test cut has shown that it follows the
+//! concurrency. Slow replies, costlier requests and bursts fail that test. From then on, after each
+//! window of replies, `limit *= TOLERANCE * baseline / mean latency`. A backend that queues inside
+//! settles at half as much again as it can serve at once, so it is never idle.
 //!
 //! The baseline is the least mean seen. It rises only when a cut has shown that the latency did
-//! not come from the load: the limit is never lowered just to take a measurement.
+//! not come from the load.
 
-use std::time::Duration;
-
-pub const START: u32 = 8;
+/// A backend with no more than this in flight is not tested, and none is held to less untested.
+const UNTESTED: u32 = 8;
+/// Replies that began among no more than this many met little queue.
+const LIGHT_LOAD: u32 = 4;
+/// The replies in a row that show a backend to have worked off its backlog.
+const DRAINED_AFTER: u32 = 5;
 const HIGHEST: f64 = 1_000_000.0;
 const TOLERANCE: f64 = 1.5;
 const DEEPEST_CUT: f64 = 0.6;
+const SLOWEST_GROWTH: f64 = 1.05;
 /// A window holds at least the limit's worth of samples, and at least this many.
 const FEWEST_SAMPLES: u32 = 20;
 /// Past this many it closes however noisy it is.
 const MOST_SAMPLES: u32 = 500;
 /// The standard error, over the mean, at which a window has measured well enough.
 const PRECISION: f64 = 0.05;
+/// The same before there is a limit, and the fewest samples that a test cut is judged by.
+const TEST_PRECISION: f64 = 0.1;
+const FEWEST_TEST_SAMPLES: u32 = 10;
 /// A mean this many times the last is a change in the backend, not an effect of the limit.
 const SHIFT: f64 = 1.2;
 /// Concurrency must fall to this share before its effect on latency is judged.
 const TELLING_CUT: f64 = 0.75;
 
+/// The time until a reply or, if not `answered`, until the wait for one was given up.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub seconds: f64,
+    pub answered: bool,
+    /// The attempts without a reply as this one began, itself included.
+    pub concurrency: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Phase {
+    #[default]
+    Unlimited,
+    /// Still unlimited, after one window of high latency.
+    Suspect,
+    /// Cut once, from this measure, to see whether latency follows.
+    Testing(Measure),
+    /// One at a time, until the backlog of a collapse is gone. It has served this many a second.
+    Draining(f64),
+    Limiting,
+}
+
+#[derive(Default)]
 pub struct AdaptiveLimit {
+    phase: Phase,
     limit: f64,
     /// In seconds.
     baseline: Option<f64>,
-    first_reply: Option<f64>,
+    /// A moving mean of the replies under a light load.
+    light: Option<f64>,
     window: Window,
     /// Samples still to come from work that began under the previous limit.
     stale: u32,
@@ -56,6 +90,29 @@ struct Measure {
 }
 
 impl Window {
+    fn add(&mut self, sample: Sample) {
+        self.samples += 1;
+        self.abandoned += u32::from(!sample.answered);
+        self.seconds += sample.seconds;
+        self.squares += sample.seconds * sample.seconds;
+        self.active += f64::from(sample.concurrency);
+        self.peak = self.peak.max(sample.concurrency);
+    }
+
+    /// Its mean then shows only how patient the clients are.
+    fn is_mostly_abandoned(&self) -> bool {
+        self.abandoned * 2 > self.samples
+    }
+
+    /// Its measure, once that is good enough to test by.
+    fn rough_measure(&self, fewest: u32) -> Option<Measure> {
+        let is_ready =
+            |now: &Measure| now.error <= TEST_PRECISION * now.mean || self.samples >= MOST_SAMPLES;
+        (self.samples >= fewest)
+            .then(|| self.measure())
+            .filter(is_ready)
+    }
+
     fn measure(&self) -> Measure {
         let samples = f64::from(self.samples);
         let mean = self.seconds / samples;
@@ -70,45 +127,133 @@ impl Window {
 }
 
 impl AdaptiveLimit {
-    pub fn new(limit: u32) -> AdaptiveLimit {
+    /// Limiting, from `limit`.
+    pub fn at(limit: u32) -> AdaptiveLimit {
         AdaptiveLimit {
-            limit: f64::from(limit),
-            baseline: None,
-            first_reply: None,
-            window: Window::default(),
-            stale: 0,
-            last_mean: 0.0,
-            before_cuts: None,
+            phase: Phase::Limiting,
+            limit: f64::from(limit).clamp(1.0, HIGHEST),
+            ..AdaptiveLimit::default()
         }
     }
 
-    pub fn limit(&self) -> u32 {
-        self.limit.ceil() as u32
+    /// For a backend that is still at work on abandoned requests, and can serve `capacity` a second.
+    pub fn after_collapse(capacity: f64) -> AdaptiveLimit {
+        AdaptiveLimit {
+            phase: Phase::Draining(capacity),
+            ..AdaptiveLimit::at(1)
+        }
     }
 
-    /// Takes the time until a reply or, if not `answered`, until the wait for one was given up.
-    pub fn record(&mut self, elapsed: Duration, answered: bool, active: u32) {
+    pub fn limit(&self) -> Option<u32> {
+        (!matches!(self.phase, Phase::Unlimited | Phase::Suspect)).then(|| self.limit.ceil() as u32)
+    }
+
+    /// Whether it has a limit that is more than a test.
+    pub fn is_limiting(&self) -> bool {
+        matches!(self.phase, Phase::Draining(_) | Phase::Limiting)
+    }
+
+    /// Starts limiting without a test, at the `unanswered` attempts that it has.
+    pub fn hold(&mut self, unanswered: u32) {
+        self.limit = f64::from(unanswered.max(UNTESTED)).min(HIGHEST);
+        self.enter(Phase::Limiting, 0);
+    }
+
+    pub fn lift(&mut self) {
+        self.enter(Phase::Unlimited, 0);
+    }
+
+    fn enter(&mut self, phase: Phase, stale: u32) {
+        (self.phase, self.stale, self.before_cuts) = (phase, stale, None);
+        self.window = Window::default();
+    }
+
+    /// `unanswered` is the attempts that have no reply now.
+    pub fn record(&mut self, sample: Sample, unanswered: u32) {
+        if sample.answered
+            && sample.concurrency <= LIGHT_LOAD
+            && !matches!(self.phase, Phase::Draining(_))
+        {
+            let light = self.light.unwrap_or(sample.seconds);
+            self.light = Some(light + (sample.seconds - light) / f64::from(LIGHT_LOAD));
+        }
         if self.stale > 0 {
             self.stale -= 1;
             return;
         }
-        let seconds = elapsed.as_secs_f64().max(1e-6);
-        let Some(first_reply) = self.first_reply else {
-            (self.first_reply, self.stale) = (Some(seconds), active.saturating_sub(1).min(START));
+        match self.phase {
+            // Long polls are abandoned too. The collapse guard tells them from overload.
+            Phase::Unlimited | Phase::Suspect if !sample.answered => {}
+            Phase::Unlimited | Phase::Suspect => self.watch(sample, unanswered),
+            Phase::Testing(before) => self.test(sample, before),
+            Phase::Draining(capacity) => self.drain(sample, capacity),
+            Phase::Limiting => self.follow(sample, unanswered),
+        }
+    }
+
+    fn watch(&mut self, sample: Sample, unanswered: u32) {
+        self.window.add(sample);
+        let Some(now) = self.window.rough_measure(FEWEST_SAMPLES) else {
             return;
         };
+        let baseline = self.lowered(self.baseline.unwrap_or(now.mean + now.error), now);
+        self.baseline = Some(baseline);
+        // When load arrives, quick replies come back first, and uneven ones seem to slow down.
+        let tolerance = TOLERANCE * (1.0 + (now.deviation / now.mean).powi(2));
+        match self.phase {
+            _ if now.mean <= tolerance * baseline || now.concurrency <= f64::from(UNTESTED) => {
+                self.lift()
+            }
+            Phase::Unlimited => self.enter(Phase::Suspect, 0),
+            _ => {
+                self.limit = (DEEPEST_CUT * now.concurrency).min(HIGHEST);
+                self.enter(Phase::Testing(now), unanswered);
+            }
+        }
+    }
+
+    fn test(&mut self, sample: Sample, before: Measure) {
+        self.window.add(sample);
+        let Some(now) = self.window.rough_measure(FEWEST_TEST_SAMPLES) else {
+            return;
+        };
+        if now.mean < before.halfway_to(now) || self.window.is_mostly_abandoned() {
+            // The backend may have had a queue from the very first window.
+            let unqueued = now.unqueued(self.light);
+            self.baseline = self.baseline.map(|baseline| baseline.min(unqueued));
+            (self.phase, self.last_mean) = (Phase::Limiting, before.mean);
+        } else {
+            self.baseline = Some(now.mean + now.error);
+            self.lift();
+        }
+    }
+
+    fn drain(&mut self, sample: Sample, capacity: f64) {
+        if !sample.answered || sample.concurrency > 1 {
+            (self.window, self.light) = (Window::default(), None);
+        } else if self.light.replace(sample.seconds).is_some() {
+            // Not the first, which waited behind the last of the backlog.
+            self.window.add(sample);
+        }
+        if self.window.samples + 1 >= DRAINED_AFTER {
+            let latency = self.window.measure().mean;
+            (self.limit, self.light) = ((capacity * latency).clamp(2.0, HIGHEST), Some(latency));
+            self.enter(Phase::Limiting, self.limit as u32);
+        }
+    }
+
+    fn follow(&mut self, mut sample: Sample, unanswered: u32) {
+        if !sample.answered {
+            // It may have spent its patience in the queue, and is no sign of a quick backend.
+            sample.seconds = sample.seconds.max(self.last_mean);
+        }
         let window = &mut self.window;
-        window.samples += 1;
-        window.abandoned += u32::from(!answered);
-        window.seconds += seconds;
-        window.squares += seconds * seconds;
-        window.active += f64::from(active);
-        window.peak = window.peak.max(active);
+        window.add(sample);
         if window.samples < FEWEST_SAMPLES.max(window.peak) {
             return;
         }
         let now = window.measure();
-        let baseline = self.baseline.unwrap_or_else(|| now.unqueued(first_reply));
+        let baseline = self.baseline.unwrap_or_else(|| now.unqueued(self.light));
         let excess = (now.mean - now.tolerance() * baseline) / now.error;
         let is_clear = !(-1.5..3.0).contains(&excess);
         if is_clear || now.error <= PRECISION * now.mean || window.samples >= MOST_SAMPLES {
@@ -116,30 +261,35 @@ impl AdaptiveLimit {
             self.adjust(now, baseline);
             self.last_mean = now.mean;
             self.window = Window::default();
-            // `active` cannot be trusted further: some of it may be streams that have replied.
             self.stale = match self.limit() == before {
                 true => 0,
-                false => active.min(MOST_SAMPLES),
+                false => unanswered.min(MOST_SAMPLES),
             };
         }
     }
 
+    /// The baseline, moved toward a lower mean. A short window may just have missed the slow requests.
+    fn lowered(&self, baseline: f64, now: Measure) -> f64 {
+        let trust = (f64::from(self.window.samples) / f64::from(MOST_SAMPLES)).min(1.0);
+        baseline - trust * (baseline - now.mean - 2.0 * now.error).max(0.0)
+    }
+
     fn adjust(&mut self, now: Measure, baseline: f64) {
         let peak = f64::from(self.window.peak);
-        // A short window may just have missed the slow requests.
-        let trust = (f64::from(self.window.samples) / f64::from(MOST_SAMPLES)).min(1.0);
-        let mut baseline = baseline - trust * (baseline - now.mean - 2.0 * now.error).max(0.0);
-        // Such a mean shows only how patient the clients are.
-        let mostly_abandoned = self.window.abandoned * 2 > self.window.samples;
+        let mut baseline = self.lowered(baseline, now);
+        let mostly_abandoned = self.window.is_mostly_abandoned();
         if !mostly_abandoned && (peak <= 1.0 || self.cuts_were_useless(now)) {
             baseline = now.mean + now.error;
             let undone = self.before_cuts.map_or(0.0, |before| before.concurrency);
             self.limit = self.limit.max(undone);
         }
         self.baseline = Some(baseline);
+        // With many abandoned already, more latency costs replies.
+        let abandoned = f64::from(self.window.abandoned) / f64::from(self.window.samples);
+        let steepest = (TOLERANCE - 2.5 * abandoned).max(SLOWEST_GROWTH);
         let gradient = match mostly_abandoned {
             true => DEEPEST_CUT,
-            false => (now.tolerance() * baseline / now.mean).clamp(DEEPEST_CUT, TOLERANCE),
+            false => (now.tolerance() * baseline / now.mean).clamp(DEEPEST_CUT, steepest),
         };
         if gradient >= 1.0 {
             self.before_cuts = None;
@@ -176,13 +326,11 @@ impl Measure {
         TOLERANCE * (self.deviation / self.mean).powi(2).max(1.0)
     }
 
-    /// The first baseline. The very first reply met no queue: if it stands out from a window,
-    /// the backend was overloaded from the start.
-    fn unqueued(&self, first_reply: f64) -> f64 {
-        match first_reply < self.mean - 2.0 * self.deviation {
-            true => first_reply.max(self.mean / self.concurrency.max(1.0)),
-            false => self.mean + self.error,
-        }
+    /// The latency without a queue, from that under a `light` load. That rests on few replies, so it
+    /// counts only as far as the window is even, as a queue makes it.
+    fn unqueued(&self, light: Option<f64>) -> f64 {
+        let least = self.deviation.max(self.mean / self.concurrency.max(1.0));
+        (self.mean + self.error).min(light.map_or(f64::MAX, |light| light.max(least)))
     }
 
     /// Between no change and the latency to expect at `later`'s concurrency if all of it is queueing.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::member::Member;
 use crate::config;
 use crate::time::Time;
 
@@ -30,7 +31,7 @@ pub enum State {
     Up,
     /// Waits for its first probe.
     Pending,
-    /// By its probes.
+    /// By its probes, or by the word of its source.
     Down,
     /// By passive checks.
     Ejected,
@@ -92,10 +93,33 @@ pub enum Breaker {
     HalfOpen,
 }
 
+/// What a backend was last ejected for, which decides what ends that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum EjectedFor {
+    #[default]
+    Faults,
+    NoConnection,
+    /// More than its peers.
+    Errors,
+    Silence,
+}
+
+impl EjectedFor {
+    /// Whether the check that finds it is on.
+    pub fn is_checked(self, rules: &config::Passive) -> bool {
+        match self {
+            EjectedFor::Faults | EjectedFor::NoConnection => rules.failures > 0,
+            EjectedFor::Errors | EjectedFor::Silence => rules.outliers,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct HealthState {
     /// Whether it is among the pool's members.
     pub listed: bool,
+    /// The member's [`down`](Member::down).
+    pub down: Option<&'static str>,
     pub probed: Probed,
     /// Probe results in a row that go against the verdict.
     pub contrary: u32,
@@ -103,6 +127,10 @@ pub struct HealthState {
     pub awaited: bool,
     pub breaker: Breaker,
     pub ejections: u8,
+    pub ejected_for: EjectedFor,
+    /// The trials since the last ejection that took too long to wait for, and when the latest will have.
+    pub trials: u8,
+    pub next_trial: Option<Time>,
     /// When the last ejection ends, or ended.
     pub ejected_until: Time,
     pub drained_by_file: bool,
@@ -125,6 +153,7 @@ impl HealthState {
             return State::Drained;
         }
         match (self.probed, self.breaker) {
+            _ if self.down.is_some() => State::Down,
             (Probed::Pending, _) => State::Pending,
             (Probed::Failing, _) => State::Down,
             (_, Breaker::Open) => State::Ejected,
@@ -139,8 +168,12 @@ impl HealthState {
     }
 
     /// Follows a reload. A backend that is serving goes on when probes are turned on.
-    pub fn configure(&mut self, drain: bool, has_probes: bool, has_passive: bool) -> Cause {
+    pub fn configure(&mut self, member: &Member, settings: &config::Pool) -> Cause {
+        let (drain, has_probes) = (member.drain, settings.health.is_some());
         let mut cause = "checks turned off";
+        if std::mem::replace(&mut self.down, member.down).is_some() {
+            cause = "its source no longer says that it is down";
+        }
         if drain != self.drained_by_file {
             (self.drained_by_file, self.drained_by_hand) = (drain, None);
             cause = "the configuration changed `drain`";
@@ -158,7 +191,7 @@ impl HealthState {
         if !has_probes {
             (self.probed, self.contrary) = (Probed::Assumed, 0);
         }
-        if !has_passive {
+        if !self.ejected_for.is_checked(&settings.passive) {
             self.breaker = Breaker::Closed;
         }
         cause.into()
@@ -166,6 +199,13 @@ impl HealthState {
 
     /// Applies `rise` and `fall`. Returns the cause if the verdict changed.
     pub fn probe(&mut self, result: Result<(), &str>, rules: &config::Health) -> Option<Cause> {
+        // A probe of another port says nothing of the one that refused.
+        let accepts_again =
+            result.is_ok() && rules.port.is_none() && self.ejected_for == EjectedFor::NoConnection;
+        if accepts_again && self.probed == Probed::Passing && self.breaker != Breaker::Closed {
+            (self.breaker, self.contrary) = (Breaker::Closed, 0);
+            return Some("probe: passed, so it takes connections again".into());
+        }
         let needed = match (self.probed, result) {
             (Probed::Pending, _) | (Probed::Assumed, Ok(())) => 1,
             (Probed::Failing, Ok(())) => rules.rise,
@@ -204,7 +244,7 @@ impl HealthState {
         let length = rules.eject.saturating_mul(growth).min(rules.max_eject);
         self.ejections = self.ejections.saturating_add(1);
         self.breaker = Breaker::Open;
-        self.ejected_until = now + length;
+        (self.ejected_until, self.trials) = (now + length, 0);
         length
     }
 

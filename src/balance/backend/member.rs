@@ -16,6 +16,8 @@ pub struct Member {
     pub weight: u32,
     pub backup: bool,
     pub drain: bool,
+    /// Why its source says that it can take no work, whatever probes find.
+    pub down: Option<&'static str>,
 }
 
 impl Member {
@@ -33,6 +35,7 @@ impl Member {
             weight: entry.weight,
             backup: entry.backup,
             drain: entry.drain,
+            down: None,
         }
     }
 

@@ -4,6 +4,7 @@ pub(super) mod adaptive;
 pub(super) mod health;
 mod latency;
 pub(super) mod member;
+pub(super) mod outcomes;
 pub(super) mod shared;
 
 use std::sync::Arc;
@@ -15,8 +16,9 @@ use parking_lot::Mutex;
 
 use self::adaptive::AdaptiveLimit;
 use self::health::{Availability, HealthState, State};
-use self::latency::LatencyEwma;
+use self::latency::{LatencyEwma, Slowdown};
 use self::member::{Member, NameHash};
+use self::outcomes::Outcomes;
 use self::shared::PoolShared;
 use crate::config::{Address, MaxActive};
 
@@ -28,15 +30,25 @@ pub struct BackendId(u32);
 const UNKNOWN_MEAN: f32 = 0.001;
 /// An error counts as at most 2 to this power times the pool's mean.
 const MAX_DOUBLINGS: u8 = 10;
-const UNLIMITED: u32 = u32::MAX;
+/// With this many errors in a row, a backend's light load is no reason to choose it.
+const FAILING: u8 = 2;
 
-/// What a request writes comes first, next to the count of the `Arc` that its lease holds.
+/// More leases than ever begin during one. Serial numbers wrap, so further apart means later.
+const LEASES_IN_FLIGHT: u32 = 1 << 24;
+
+const UNLIMITED: u32 = u32::MAX;
+/// Marks a limit that counts only the attempts that have no reply yet.
+const ADAPTIVE: u32 = 1 << 31;
+
+/// One backend of a pool. What a request writes comes first, next to the count of the `Arc` that its lease holds.
 #[repr(C)]
 pub struct Backend {
     started: AtomicU64,
     finished: AtomicU64,
     pub(super) latency: LatencyEwma,
+    pub(super) outcomes: Outcomes,
     limit: AtomicU32,
+    pub(super) slowdown: Slowdown,
     availability: AtomicU8,
     /// Failures and 5xx replies in a row.
     pub(super) errors_in_row: AtomicU8,
@@ -45,6 +57,8 @@ pub struct Backend {
     /// Rises each time that open connections are cut.
     pub(super) cuts: AtomicU16,
     foreign_load: AtomicU32,
+    /// The leases that had begun when a lost connection was last counted.
+    begun_at_loss: AtomicU32,
     id: BackendId,
     pub(super) shared: Arc<PoolShared>,
     pub(super) failures: AtomicU64,
@@ -62,6 +76,9 @@ impl Backend {
             started: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             latency: LatencyEwma::default(),
+            outcomes: Outcomes::default(),
+            slowdown: Slowdown::default(),
+            begun_at_loss: AtomicU32::new(0),
             limit: AtomicU32::new(UNLIMITED),
             availability: AtomicU8::new(Availability::Unavailable as u8),
             errors_in_row: AtomicU8::new(0),
@@ -119,7 +136,36 @@ impl Backend {
     }
 
     pub fn limit(&self) -> Option<u32> {
-        Some(self.limit.load(Relaxed)).filter(|&limit| limit != UNLIMITED)
+        let limit = self.limit.load(Relaxed);
+        (limit != UNLIMITED).then_some(limit & !ADAPTIVE)
+    }
+
+    #[inline]
+    pub(super) fn has_adaptive_limit(&self) -> bool {
+        (ADAPTIVE..UNLIMITED).contains(&self.limit.load(SeqCst))
+    }
+
+    /// The leases that have no reply yet.
+    #[inline]
+    pub(super) fn unanswered(&self) -> u32 {
+        let answered = self.outcomes.attempts();
+        (self.selected() as u32).wrapping_sub(answered)
+    }
+
+    #[inline]
+    pub(super) fn is_failing(&self) -> bool {
+        self.errors_in_row.load(Relaxed) >= FAILING
+    }
+
+    /// False if the lease was in flight at the last such loss, and so may have shared its connection.
+    pub(super) fn is_new_loss(&self, serial: u32) -> bool {
+        let advance = |begun: u32| {
+            (begun.wrapping_sub(serial).wrapping_sub(1) >= LEASES_IN_FLIGHT)
+                .then(|| self.selected() as u32)
+        };
+        self.begun_at_loss
+            .fetch_update(Relaxed, Relaxed, advance)
+            .is_ok()
     }
 
     /// Work from other balancers that algorithms should weigh. The simulator knows it; a proxy doesn't.
@@ -130,7 +176,8 @@ impl Backend {
     /// What algorithms compare.
     #[inline]
     pub(super) fn load(&self) -> u64 {
-        u64::from(self.active()) + u64::from(self.foreign_load.load(Relaxed))
+        let load = u64::from(self.active()) + u64::from(self.foreign_load.load(Relaxed));
+        (load + 1) * self.slowdown.factor() - 1
     }
 
     /// The pool's mean latency in seconds, under `least_latency`.
@@ -147,21 +194,30 @@ impl Backend {
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.limit().is_none_or(|limit| self.active() < limit)
+        let limit = self.limit.load(Relaxed);
+        limit == UNLIMITED || self.is_under(limit, self.selected())
     }
 
-    /// Takes a slot if one is free. No mix of threads can pass the limit.
+    /// Whether `started` leases leave a slot free.
     #[inline]
-    pub(super) fn take_slot(&self) -> bool {
-        let Some(limit) = self.limit() else {
-            self.started.fetch_add(1, SeqCst);
-            return true;
+    fn is_under(&self, limit: u32, started: u64) -> bool {
+        let ended = match limit & ADAPTIVE {
+            0 => self.finished.load(SeqCst) as u32,
+            _ => self.outcomes.attempts(),
         };
-        let take = |started: u64| {
-            let active = started.saturating_sub(self.finished.load(SeqCst));
-            (active < u64::from(limit)).then_some(started + 1)
-        };
-        self.started.fetch_update(SeqCst, SeqCst, take).is_ok()
+        // Negative if others have come and gone since `started` was read.
+        ((started as u32).wrapping_sub(ended) as i32) < (limit & !ADAPTIVE) as i32
+    }
+
+    /// Takes a slot if one is free, and gives the lease's number. No mix of threads can pass the limit.
+    #[inline]
+    pub(super) fn take_slot(&self) -> Option<u64> {
+        let limit = self.limit.load(Relaxed);
+        if limit == UNLIMITED {
+            return Some(self.started.fetch_add(1, SeqCst));
+        }
+        let take = |started| self.is_under(limit, started).then_some(started + 1);
+        self.started.fetch_update(SeqCst, SeqCst, take).ok()
     }
 
     #[inline]
@@ -169,36 +225,37 @@ impl Backend {
         self.finished.fetch_add(1, SeqCst);
     }
 
-    pub(super) fn set_limit(&self, limit: u32) {
-        self.limit.store(limit, SeqCst);
-    }
-
     /// An adaptive limit that stays adaptive keeps what it has learned.
     pub(super) fn limit_by(&self, max_active: Option<MaxActive>) {
         let mut adaptive = self.adaptive.lock();
         let learned = adaptive.take();
-        self.set_limit(match max_active {
+        let limit = match max_active {
             None | Some(MaxActive::OnCollapse) => UNLIMITED,
             Some(MaxActive::Fixed(limit)) => limit,
-            Some(MaxActive::Adaptive) => {
-                let start = || Box::new(AdaptiveLimit::new(adaptive::START.max(self.active())));
-                adaptive.insert(learned.unwrap_or_else(start)).limit()
-            }
-        });
+            Some(MaxActive::Adaptive) => limit_word(adaptive.insert(learned.unwrap_or_default())),
+        };
+        self.limit.store(limit, SeqCst);
+    }
+
+    /// Edits the adaptive limit, if there is one, and applies it. Returns true if it rose.
+    pub(super) fn adapt(&self, edit: impl FnOnce(&mut AdaptiveLimit)) -> bool {
+        self.adaptive.lock().as_deref_mut().is_some_and(|adaptive| {
+            edit(adaptive);
+            let limit = limit_word(adaptive);
+            limit != self.limit.load(Relaxed) && limit > self.limit.swap(limit, SeqCst)
+        })
     }
 
     /// Has an adaptive limit go on from where another process left it.
     pub(super) fn resume_limit(&self, limit: u32) {
-        if let Some(adaptive) = self.adaptive.lock().as_deref_mut() {
-            *adaptive = AdaptiveLimit::new(limit);
-            self.set_limit(limit);
-        }
+        self.adapt(|adaptive| *adaptive = AdaptiveLimit::at(limit));
     }
 
     /// Takes over from the backend of the same name at another address.
     pub(super) fn succeed(&mut self, old: &Backend) {
         *self.started.get_mut() = old.selected();
         *self.finished.get_mut() = *self.started.get_mut();
+        self.outcomes = Outcomes::after(*self.started.get_mut());
         *self.failures.get_mut() = old.failures.load(Relaxed);
         self.health.get_mut().inherit_drain(&old.health.lock());
     }
@@ -228,12 +285,16 @@ impl Backend {
     }
 
     /// Offers the trial again after one that showed nothing.
-    pub(super) fn return_trial(&self) {
+    pub(super) fn offer_trial(&self) {
         let health = self.health.lock();
         if health.state() == State::Trial {
             self.set_availability(Availability::Trial);
         }
     }
+}
+
+fn limit_word(adaptive: &AdaptiveLimit) -> u32 {
+    adaptive.limit().map_or(UNLIMITED, |limit| limit | ADAPTIVE)
 }
 
 impl std::fmt::Debug for Backend {

@@ -1,54 +1,71 @@
 //! What all of a pool's backends share, and the way back from a lease to its pool.
 
-use std::fmt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use http::StatusCode;
 
 use super::Backend;
-use super::latency::LatencyEwma;
-use crate::config::{self, MaxActive};
+use super::latency::{LatencyEwma, Percentile95};
+use crate::config::{self, Priority};
 use crate::time::Time;
 
 /// What the outcome means for the circuit breaker.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::balance) enum LeaseKind {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LeaseKind {
     Regular,
     Trial,
     LastResort,
 }
 
+/// How sure it is that a fault is the backend's, and not the request's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Proof {
+    NoConnection,
+    Certain,
+    Unproven,
+}
+
+/// A fault, the last of `in_row`.
+pub struct Blame<'a> {
+    pub kind: LeaseKind,
+    pub what: &'a str,
+    pub in_row: u32,
+    pub proof: Proof,
+}
+
 /// What a lease tells its pool. The usual request tells it nothing.
-pub(in crate::balance) trait LeaseEvents: Send + Sync {
+pub trait LeaseEvents: Send + Sync {
     /// Makes room on `backend` by calling `free`, and offers it to the waiters.
     fn offer(&self, backend: &Backend, free: &dyn Fn());
 
-    /// Counts a fault, the last of `in_row`, toward the backend's ejection.
-    fn blame(
-        &self,
-        backend: &Backend,
-        kind: LeaseKind,
-        what: fmt::Arguments,
-        in_row: u32,
-        now: Time,
-    );
+    /// Counts a fault toward the backend's ejection.
+    fn blame(&self, backend: &Backend, blame: Blame, now: Time);
 
-    /// Returns a backend that served although it had been ejected.
-    fn recover(&self, backend: &Backend, now: Time);
+    /// A backend that had been ejected has answered, perhaps with a 5xx.
+    fn recover(&self, backend: &Backend, with_error: bool, now: Time);
+
+    /// A request that came through the queue was given up after `waited` at its backend.
+    fn gave_up(&self, priority: Priority, waited: Duration, now: Time);
 
     /// Points a key of the sticky table at another backend.
     fn move_entry(&self, key: u64, to: &Backend, now: Time);
 }
 
 /// What a lease needs of its pool, without the cost of holding it.
-pub(in crate::balance) struct PoolShared {
+pub struct PoolShared {
     pub pool: Weak<dyn LeaseEvents>,
     /// The queue's length.
     pub waiting: AtomicUsize,
+    /// Whether replies feed the backends' adaptive limits.
     pub adaptive: AtomicBool,
+    /// The seconds above which a reply counts as slow, as the bits of an `f32`.
+    slow: AtomicU32,
+    /// Kept only for `retry.hedge = true`.
+    pub p95: Percentile95,
     /// One bit for each status that passive checks count.
     faults: [AtomicU64; 16],
     /// Kept only for `least_latency`.
@@ -63,6 +80,8 @@ impl PoolShared {
             pool,
             waiting: AtomicUsize::new(0),
             adaptive: AtomicBool::new(false),
+            slow: AtomicU32::new(f32::INFINITY.to_bits()),
+            p95: Percentile95::default(),
             faults: Default::default(),
             mean_latency: CachePadded::default(),
             in_flight: CachePadded::default(),
@@ -80,13 +99,16 @@ impl PoolShared {
         self.faults[code / 64].load(Relaxed) >> (code % 64) & 1 == 1
     }
 
+    #[inline]
+    pub fn is_slow(&self, seconds: f32) -> bool {
+        seconds > f32::from_bits(self.slow.load(Relaxed))
+    }
+
+    pub fn set_slow(&self, seconds: f32) {
+        self.slow.store(seconds.to_bits(), Relaxed);
+    }
+
     pub fn configure(&self, settings: &config::Pool) {
-        let max_active = settings
-            .admission
-            .as_ref()
-            .map(|admission| admission.max_active);
-        let adaptive = max_active == Some(MaxActive::Adaptive);
-        self.adaptive.store(adaptive, Relaxed);
         for (word, faults) in (0..).zip(&self.faults) {
             let codes = settings.passive.on.iter().map(StatusCode::as_u16);
             let here = codes.filter(|code| code / 64 == word);

@@ -1,9 +1,13 @@
 //! Health: every change of a backend's state, from probes, real work and the operator.
 
+pub mod outliers;
+mod passive;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use self::outliers::OutlierDetector;
 use super::backend::Backend;
 use super::backend::health::{Breaker, Cause, HealthState, State};
 use super::backend::member::Member;
@@ -26,6 +30,9 @@ pub(super) struct HealthTracker {
     pub drained_by_hand: BTreeMap<String, bool>,
     /// How many backends are up.
     pub up: usize,
+    pub outliers: OutlierDetector,
+    /// When the backends' outcomes are next gathered.
+    pub next_gathering: Time,
     /// Changes of state that the backend set does not show yet.
     unpublished: usize,
     /// When an ejection next ends, or slow start next takes a step.
@@ -40,6 +47,8 @@ impl HealthTracker {
             removed: Vec::new(),
             drained_by_hand: BTreeMap::new(),
             up: 0,
+            outliers: OutlierDetector::default(),
+            next_gathering: Time::ZERO,
             unpublished: 0,
             due: Time::NEVER,
         }
@@ -72,7 +81,9 @@ impl HealthTracker {
         backend.set_availability(state.availability());
         health.since = now;
         health.cause = match state {
-            State::Down | State::Ejected => health.finding.clone(),
+            State::Down | State::Ejected => {
+                (health.down).map_or_else(|| health.finding.clone(), Cause::from)
+            }
             _ => cause.unwrap_or_default(),
         };
         health.warming = state == State::Up && self.up > 0 && !health.awaited;

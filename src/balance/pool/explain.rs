@@ -102,7 +102,8 @@ impl Pool {
         let any_candidates = candidates.unwrap_or(Candidates {
             set: &set,
             tier: Tier::Primary,
-            avoid: None,
+            tried: request.tried,
+            repeats: true,
         });
         Explanation {
             key: request.ring_key(settings).map(|key| match key {

@@ -3,16 +3,21 @@
 use std::cell::{Cell, Ref, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::time::Duration;
 
 use rand::Rng;
 
 use super::Pool;
 use crate::balance::admission::Acquired;
+use crate::balance::backend::Backend;
+use crate::balance::cookie::Token;
+use crate::balance::lease::Lease;
 use crate::balance::request::{Request, Tried};
 use crate::balance::selection::algorithm::Candidates;
 use crate::balance::selection::backend_set::{BackendSet, Tier};
 use crate::balance::selection::choice::FreeSlots;
 use crate::balance::selection::{Attempt, deadline_passed};
+use crate::config::Hedge;
 use crate::failure::Reason;
 use crate::time::Time;
 
@@ -85,23 +90,91 @@ impl Handle {
         if tried.len() > rules.retries as usize {
             return false;
         }
-        let has_working_backend = |tier| {
+        let any_candidate = |tier, repeats, wanted: fn(&Backend) -> bool| {
             let candidates = Candidates {
                 set: &set,
                 tier,
-                avoid: Some(tried),
+                tried,
+                repeats,
             };
-            let works = |index| candidates.entry(index).backend.faults_in_row.load(Relaxed) == 0;
-            candidates
-                .indices_from(0)
-                .any(|i| candidates.includes(i) && works(i))
+            (candidates.indices_from(0))
+                .any(|i| candidates.includes(i) && wanted(&set.entries[i].backend))
         };
-        let mut tiers = [Tier::Primary, Tier::Backup].into_iter();
-        if tried.last_refused() && tiers.any(has_working_backend) {
+        let works = |tier| any_candidate(tier, false, |it| it.faults_in_row.load(Relaxed) == 0);
+        if tried.last_refused() && [Tier::Primary, Tier::Backup].into_iter().any(works) {
             return true;
         }
+        let is_left = |tier| any_candidate(tier, true, |_| true);
+        let tiers = [Tier::Primary, Tier::Backup, Tier::LastResort];
+        (set.awaiting.is_some() || tiers.into_iter().any(is_left))
+            && self.spend_retry(rules.budget, now)
+    }
+
+    /// How long an idempotent request waits before [`Handle::hedge`]. `None` if the pool does not
+    /// hedge, or has had too few replies to know its p95.
+    #[inline]
+    pub fn hedge_delay(&self) -> Option<Duration> {
+        match self.set().layout.settings.retry.hedge? {
+            Hedge::After(delay) => Some(delay),
+            Hedge::AfterP95 => self.pool.shared.p95.get(),
+        }
+    }
+
+    /// A lease on another backend, for a request whose `first` has no reply yet. It is paid from the
+    /// retry budget, and takes no slot that a waiter could. If it wins, call [`Lease::superseded`].
+    pub fn hedge(
+        &self,
+        request: &Request,
+        first: &Lease,
+        now: Time,
+        rng: &mut impl Rng,
+    ) -> Option<Lease> {
+        if self.pool.shared.waiting.load(SeqCst) > 0
+            || request.backend.is_some()
+            || now >= request.deadline
+        {
+            return None;
+        }
+        let (set, mut tried) = (self.set(), request.tried.clone());
+        tried.add(first, true);
+        let settings = &set.layout.settings;
+        let tier = set.entries[set.index_of(first.backend())?].tier();
+        let peers = Candidates {
+            set: &set,
+            tier,
+            tried: &tried,
+            repeats: false,
+        };
+        let has_room = peers.indices_from(0).any(|index| peers.admits(index));
+        if !has_room || !self.spend_retry(settings.retry.budget, now) {
+            return None;
+        }
+        let attempt = Attempt {
+            keys: request.keys(settings),
+            tried: &tried,
+            room: FreeSlots::Unknown,
+            now,
+        };
+        let lease = self.pool.selector.place(&set, attempt, rng).ok()?;
+        (!tried.contains(lease.backend().id())).then_some(lease)
+    }
+
+    /// Whether a sticky cookie's value names one of this pool's members.
+    pub fn knows_cookie(&self, value: &[u8]) -> bool {
+        Token::parse(value).is_some_and(|token| self.set().layout.by_token.contains_key(&token))
+    }
+
+    /// Whether any backend is up or on trial, with or without room.
+    #[inline]
+    pub fn has_usable_backend(&self) -> bool {
+        let set = self.set();
+        let has_any = |tier| !set.tier_index(tier).indices.is_empty();
+        has_any(Tier::Primary) || has_any(Tier::Backup)
+    }
+
+    fn spend_retry(&self, budget: f64, now: Time) -> bool {
         self.count_requests();
-        self.pool.settle_budget(rules.budget, now).spend()
+        self.pool.settle_budget(budget, now).spend()
     }
 
     /// Lets go of an outdated backend set, and so of its ring. For a worker that may get no traffic.

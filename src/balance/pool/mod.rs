@@ -5,8 +5,8 @@ pub mod handle;
 pub mod reconcile;
 pub mod report;
 pub mod saved;
+pub mod tick;
 
-use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
@@ -18,19 +18,16 @@ use parking_lot::{Mutex, MutexGuard};
 use self::handle::Handle;
 use super::admission::AdmissionControl;
 use super::backend::Backend;
-use super::backend::health::{Breaker, Probed, State, in_a_row};
+use super::backend::health::{Probed, State};
 use super::backend::member::Member;
-use super::backend::shared::{LeaseEvents, LeaseKind, PoolShared};
+use super::backend::shared::{Blame, LeaseEvents, LeaseKind, PoolShared};
 use super::health::HealthTracker;
 use super::retry::budget::RetryBudget;
 use super::selection::Selector;
 use super::selection::layout::Layout;
 use super::selection::sticky::{StickyEntry, table_rules};
-use crate::config;
+use crate::config::{self, Priority};
 use crate::time::Time;
-
-/// How often [`Pool::tick`] should be called.
-pub const TICK: Duration = Duration::from_millis(100);
 
 /// One pool's live state, which all workers share. Kept across reloads.
 pub struct Pool {
@@ -78,20 +75,6 @@ impl Pool {
     /// The current members. One that a reload leaves at its address stays the same `Arc`.
     pub fn backends(&self) -> Vec<Arc<Backend>> {
         self.health.lock().backends.clone()
-    }
-
-    /// Moves what only time moves: ejections, slow start, sticky entries. Call it every [`TICK`].
-    pub fn tick(&self, now: Time) {
-        let mut tracker = self.health.lock();
-        tracker.removed.retain(|backend| backend.active() > 0);
-        let settings = tracker.layout.settings.clone();
-        if tracker.is_outdated(now) {
-            self.publish(&mut tracker, now);
-        }
-        drop(tracker);
-        self.selector.sticky.sweep(table_rules(&settings), now);
-        drop(self.settle_budget(settings.retry.budget, now));
-        self.admission.tick(now);
     }
 
     /// Takes a probe's result: a pass, or what was wrong. Returns true if `close_on_down` has cut
@@ -184,41 +167,24 @@ impl LeaseEvents for Pool {
         self.admission.offer(backend, free);
     }
 
-    fn blame(
-        &self,
-        backend: &Backend,
-        kind: LeaseKind,
-        what: fmt::Arguments,
-        in_row: u32,
-        now: Time,
-    ) {
-        let settings = self.settings();
-        let rules = &settings.passive;
-        if rules.failures == 0 || (kind != LeaseKind::Trial && in_row < rules.failures) {
-            return;
+    fn blame(&self, backend: &Backend, blame: Blame, now: Time) {
+        if blame.kind == LeaseKind::Trial
+            || (1..=blame.in_row).contains(&self.settings().passive.failures)
+        {
+            let mut tracker = self.health.lock();
+            tracker.blame(backend, blame, now);
+            self.publish_soon(&mut tracker, now);
         }
+    }
+
+    fn recover(&self, backend: &Backend, with_error: bool, now: Time) {
         let mut tracker = self.health.lock();
-        let others_are_up = tracker.up > 1;
-        tracker.change(backend, now, |health| {
-            let cause = match (health.state(), kind) {
-                (State::Up, _) if others_are_up => in_a_row("passive", what, in_row),
-                (State::Trial, LeaseKind::Trial) => in_a_row("trial request", what, 1),
-                _ => return None,
-            };
-            let length = humantime::format_duration(health.eject(rules, now));
-            health.finding = format!("{cause}; out for {length}").into();
-            None
-        });
+        tracker.recover(backend, with_error, now);
         self.publish_soon(&mut tracker, now);
     }
 
-    fn recover(&self, backend: &Backend, now: Time) {
-        let mut tracker = self.health.lock();
-        tracker.change(backend, now, |health| {
-            health.breaker = Breaker::Closed;
-            Some("trial request: served".into())
-        });
-        self.publish_soon(&mut tracker, now);
+    fn gave_up(&self, priority: Priority, waited: Duration, now: Time) {
+        self.admission.gave_up(priority, waited, now);
     }
 
     fn move_entry(&self, key: u64, to: &Backend, now: Time) {

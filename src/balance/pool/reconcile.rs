@@ -84,20 +84,15 @@ impl Pool {
         };
 
         let nobody_serves = !backends.iter().any(|b| b.state() == State::Up);
-        let max_active = settings
-            .admission
-            .as_ref()
-            .map(|admission| admission.max_active);
-        let (has_probes, has_passive) = (settings.health.is_some(), settings.passive.failures > 0);
+        self.admission.configure(settings, &backends);
         for (backend, member) in backends.iter().zip(&layout.members) {
-            backend.limit_by(max_active);
             let by_hand = tracker.drained_by_hand.get(&member.group).copied();
             tracker.change(backend, now, |health| {
                 if !health.listed && health.drained_by_hand.is_none() {
                     (health.drained_by_file, health.drained_by_hand) = (member.drain, by_hand);
                 }
                 health.awaited |= nobody_serves;
-                Some(health.configure(member.drain, has_probes, has_passive))
+                Some(health.configure(member, settings))
             });
             let mut health = backend.health.lock();
             health.awaited &= health.state() == State::Pending;
@@ -114,6 +109,7 @@ impl Pool {
             });
             tracker.removed.push(backend);
         }
+        tracker.outliers.configure(settings);
     }
 
     /// What committing `prepared` would move. It changes nothing.

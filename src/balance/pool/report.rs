@@ -32,6 +32,8 @@ pub struct BackendReport {
     pub since: Time,
     /// Whether slow start still holds it under its weight.
     pub warming: bool,
+    /// How many times slower than its peers it is, if it is a latency outlier.
+    pub slowdown: Option<u16>,
     pub active: u32,
     pub limit: Option<u32>,
     pub selected: u64,
@@ -50,6 +52,7 @@ impl BackendReport {
             cause: health.cause.to_string(),
             since: health.since,
             warming: health.warming,
+            slowdown: backend.slowdown.get(),
             active: backend.active(),
             limit: backend.limit(),
             selected: backend.selected(),
@@ -88,6 +91,11 @@ impl Pool {
             queue_oldest,
             sticky_entries: self.selector.sticky.len(),
         }
+    }
+
+    /// Whether the collapse guard limits the pool now, and how often it has begun to.
+    pub fn collapses(&self) -> (bool, u64) {
+        self.admission.collapses()
     }
 
     /// Whether any backend is up.

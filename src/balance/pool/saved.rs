@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Pool;
-use crate::balance::backend::health::{Breaker, Probed};
+use crate::balance::backend::health::{Breaker, EjectedFor, Probed};
 use crate::balance::backend::member::NameHash;
 use crate::balance::selection::sticky::{StickyEntry, table_rules};
 use crate::config;
@@ -37,6 +37,7 @@ struct SavedBackend {
     probed: Probed,
     /// What is left of an ejection.
     ejected_for: Option<Duration>,
+    ejection_kind: EjectedFor,
     ejections: u8,
     drained_by_file: bool,
     drained_by_hand: Option<bool>,
@@ -63,6 +64,7 @@ impl Pool {
                 address: backend.address().to_string(),
                 probed: health.probed,
                 ejected_for: is_out.then(|| health.ejected_until.since(now)),
+                ejection_kind: health.ejected_for,
                 ejections: health.ejections,
                 drained_by_file: health.drained_by_file,
                 drained_by_hand: health.drained_by_hand,
@@ -108,9 +110,11 @@ impl Pool {
                 if same_address && settings.health.is_some() {
                     health.probed = old.probed;
                 }
-                let ejection = old.ejected_for.filter(|_| settings.passive.failures > 0);
+                let ejection = old
+                    .ejected_for
+                    .filter(|_| old.ejection_kind.is_checked(&settings.passive));
                 if same_address && let Some(left) = ejection {
-                    health.breaker = Breaker::Open;
+                    (health.breaker, health.ejected_for) = (Breaker::Open, old.ejection_kind);
                     (health.ejected_until, health.ejections) = (now + left, old.ejections);
                 }
                 health.finding = old.finding.into();

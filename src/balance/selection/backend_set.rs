@@ -9,8 +9,8 @@ use rand_distr::weighted::WeightedAliasIndex;
 
 use super::algorithm::round_robin;
 use super::layout::Layout;
-use crate::balance::backend::Backend;
 use crate::balance::backend::health::State;
+use crate::balance::backend::{Backend, BackendId};
 use crate::config::Algorithm;
 
 /// The groups that a request turns to, in order.
@@ -76,6 +76,12 @@ impl BackendSet {
     #[inline]
     pub fn tier_index(&self, tier: Tier) -> &TierIndex {
         &self.tiers[tier as usize]
+    }
+
+    /// Searches every entry.
+    #[cold]
+    pub fn index_if_up(&self, id: BackendId) -> Option<usize> {
+        (self.entries.iter()).position(|entry| entry.backend.id() == id && entry.state == State::Up)
     }
 
     /// The entry of a backend that is still a member.

@@ -12,7 +12,7 @@ use crate::balance::request::Tried;
 use crate::time::Time;
 
 /// What a waiter waits for, so that a freed slot is offered only to those who may want it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum WaitFor {
     Any,
     /// Any backend but those that it has tried.
@@ -77,11 +77,16 @@ impl<'a> Selection<'a> {
             (false, true) => 3,
         };
         (0..untried_tiers + TIERS.len()).map(move |step: usize| {
-            let (tier, avoid) = match step.checked_sub(untried_tiers) {
-                None => (TIERS[step], Some(tried)),
-                Some(step) => (TIERS[step], None),
+            let (tier, repeats) = match step.checked_sub(untried_tiers) {
+                None => (TIERS[step], false),
+                Some(step) => (TIERS[step], true),
             };
-            Candidates { set, tier, avoid }
+            Candidates {
+                set,
+                tier,
+                tried,
+                repeats,
+            }
         })
     }
 

@@ -39,10 +39,26 @@ impl<'a> Attempt<'a> {
         Selection {
             set,
             ring_key: self.keys.ring.filter(|_| set.layout.ring.is_some()),
-            home,
+            home: self
+                .keys
+                .backend
+                .and_then(|id| set.index_if_up(id))
+                .or(home),
             tried: self.tried,
             room: self.room,
             now: self.now,
+        }
+    }
+
+    /// Some bits of what tied the request to its backend. On a ring all count as tied, since
+    /// ejecting a backend for any request's 5xx would move keys.
+    #[inline]
+    fn bound_by(&self, set: &BackendSet, is_home: bool, rng: &mut impl Rng) -> Option<u8> {
+        match self.keys.sticky {
+            Some(StickyKey::Table(key)) if is_home => Some(key as u8),
+            _ if is_home => Some(self.keys.client),
+            _ => (set.layout.ring.as_ref())
+                .map(|_| self.keys.ring.unwrap_or_else(|| rng.next_u64()) as u8),
         }
     }
 }
@@ -84,7 +100,7 @@ impl Selector {
         let Attempt { tried, now, .. } = attempt;
         let layout = &*set.layout;
         let (Some(key), Some(rules)) = (attempt.keys.sticky, &layout.settings.sticky) else {
-            return Ok(self.claim(attempt.selection(set, None), rng)?.0);
+            return Ok(self.claim(set, &attempt, None, rng)?.0);
         };
         let id = |index: usize| set.entries[index].backend.id();
         match key {
@@ -92,7 +108,7 @@ impl Selector {
                 let mut slot = self.sticky.lock(key);
                 let entry = slot.touch(rules, now);
                 let home = entry.and_then(|name| layout.by_name.get(&name).copied());
-                let (mut lease, index) = self.claim(attempt.selection(set, home), rng)?;
+                let (mut lease, index) = self.claim(set, &attempt, home, rng)?;
                 match home {
                     Some(home) if home == index => {}
                     Some(home) if tried.refused_by(id(home)) => lease.move_entry(key),
@@ -106,7 +122,7 @@ impl Selector {
             }
             StickyKey::Cookie(token) => {
                 let home = token.and_then(|token| layout.by_token.get(&token).copied());
-                let (mut lease, index) = self.claim(attempt.selection(set, home), rng)?;
+                let (mut lease, index) = self.claim(set, &attempt, home, rng)?;
                 let stays = |&home: &usize| tried.contains(id(home)) && !tried.refused_by(id(home));
                 let owner = home.filter(stays).unwrap_or(index);
                 if let Some(&token) = layout.tokens.get(owner) {
@@ -120,21 +136,30 @@ impl Selector {
     #[inline]
     fn claim(
         &self,
-        selection: Selection,
+        set: &BackendSet,
+        attempt: &Attempt,
+        home: Option<usize>,
         rng: &mut impl Rng,
     ) -> Result<(Lease, usize), Option<WaitFor>> {
+        let selection = attempt.selection(set, home);
         // A claim fails only because another thread's succeeded, or a backend has just left.
         loop {
             match selection.choose(|| self.rotation.fetch_add(1, Relaxed), rng) {
                 Choice::Take(index, tier) => {
-                    let (set, backend) = (selection.set, &selection.set.entries[index].backend);
-                    if let Some(lease) =
-                        Lease::claim(backend, &set.layout.settings, tier == Tier::LastResort)
+                    let (backend, last_resort) =
+                        (&set.entries[index].backend, tier == Tier::LastResort);
+                    if let Some(mut lease) =
+                        Lease::claim(backend, &set.layout.settings, last_resort)
                     {
+                        lease.bound_by = attempt.bound_by(set, selection.home == Some(index), rng);
+                        if !attempt.tried.is_empty() {
+                            lease.is_first_attempt = attempt.tried.is_unsent();
+                            lease.held_faults.clone_from(&attempt.tried.held_faults);
+                        }
                         return Ok((lease, index));
                     }
                 }
-                Choice::Wait(lane) => return Err(Some(lane)),
+                Choice::Wait(wait_for) => return Err(Some(wait_for)),
                 Choice::Nobody => return Err(None),
             }
         }

@@ -31,15 +31,70 @@ fn service_order(rig: &Rig, held: Lease, tickets: Vec<Ticket>) -> Vec<usize> {
     std::iter::from_fn(&mut next).collect()
 }
 
+fn from(client: u8) -> Request<'static> {
+    Request::new(IpAddr::from([192, 0, 2, client]))
+}
+
 #[test]
-fn the_queue_serves_the_oldest_until_it_has_stood_for_100_ms() {
-    let mut rig = Rig::new("a", ONE_SLOT);
-    for (stood, order) in [(99, [0, 1, 2]), (100, [2, 1, 0]), (0, [0, 1, 2])] {
-        let held = rig.lease(anyone());
-        let tickets = (0..3).map(|_| rig.ticket(anyone())).collect();
-        rig.wait(stood);
-        assert_eq!(service_order(&rig, held, tickets), order);
+fn the_queue_serves_the_newest_only_while_waiters_give_up() {
+    let mut rig = Rig::new("a", &format!("{ONE_SLOT}queue_timeout='30s'"));
+    for (one_leaves, then, order) in [
+        (false, 5000, [0, 1, 2]),
+        (true, 999, [2, 1, 0]),
+        (false, 0, [0, 1, 2]),
+        (true, 1000, [0, 1, 2]),
+    ] {
+        for clients in [[1, 1, 1], [1, 2, 3]] {
+            let held = rig.lease(anyone());
+            let tickets = clients.map(|client| rig.ticket(from(client))).into();
+            drop(one_leaves.then(|| rig.ticket(anyone())));
+            rig.wait(then);
+            assert_eq!(service_order(&rig, held, tickets), order);
+        }
     }
+}
+
+#[test]
+fn a_client_that_leaves_just_after_its_wait_has_given_up_too() {
+    let mut rig = Rig::new("a", ONE_SLOT);
+    let held = rig.lease(anyone());
+    let mut first = rig.ticket(anyone());
+    let tickets = (0..3).map(|_| rig.ticket(anyone())).collect();
+    drop(held);
+    let mut held = rig.granted(&mut first);
+    held.failed(&Failure::new(Reason::ClientGone, ""), MS, rig.now);
+    assert_eq!(service_order(&rig, held, tickets), [2, 1, 0]);
+}
+
+#[test]
+fn clients_take_turns_by_their_fair_key() {
+    let tenant = |name: &'static str, client| Request {
+        fair_key: Some(name.as_bytes()),
+        ..from(client)
+    };
+    let requests = [("x", 1), ("x", 1), ("x", 2), ("y", 1), ("y", 1)]
+        .map(|(name, client)| tenant(name, client));
+    for (key, order) in [
+        ("client_ip", [0, 2, 1, 3, 4]),
+        ("header:x-tenant", [0, 3, 1, 4, 2]),
+        ("off", [0, 1, 2, 3, 4]),
+    ] {
+        let mut rig = Rig::new("a", &format!("{ONE_SLOT}fair_key='{key}'"));
+        let held = rig.lease(anyone());
+        let tickets = requests.map(|request| rig.ticket(request)).into();
+        assert_eq!(service_order(&rig, held, tickets), order, "{key}");
+    }
+}
+
+#[test]
+fn a_lone_client_may_fill_the_queue_and_then_makes_room_for_others() {
+    let mut rig = Rig::new("a", &format!("{ONE_SLOT}queue=3"));
+    let _held = rig.lease(anyone());
+    let mut heavy = [(); 3].map(|()| rig.ticket(from(1)));
+    let mut modest = rig.ticket(from(2));
+    assert_eq!(rig.turned_away(&mut heavy[0]), Some(Reason::QueueFull));
+    let _more = [(); 9].map(|()| rig.ticket(from(1)));
+    assert!(rig.poll(&mut modest).is_none());
 }
 
 #[test]
@@ -48,7 +103,7 @@ fn a_higher_priority_goes_first_and_in_its_own_order() {
     let mut rig = Rig::new("a", ONE_SLOT);
     let held = rig.lease(anyone());
     let mut tickets = Vec::from([Optional, Normal, Normal].map(|p| rig.ticket(at(p))));
-    rig.wait(200);
+    drop(rig.ticket(at(Normal)));
     tickets.extend([Critical, Critical].map(|p| rig.ticket(at(p))));
     assert_eq!(service_order(&rig, held, tickets), [3, 4, 2, 1, 0]);
 }
@@ -183,14 +238,14 @@ proptest! {
     ) {
         let rest = format!(
             "algorithm='{algorithm}'\nsticky.key='path'\npassive={{failures=1,eject='100ms'}}\n\
-             admission={{max_active=2,queue=5}}"
+             admission={{max_active=2,queue=5,fair_key='host'}}"
         );
         let mut rig = Rig::new("a b c+backup", &rest);
         let (mut leases, mut tickets) = (Vec::new(), Vec::new());
         for (step, number) in steps {
             let key = ["", "", "x", "y"][number % 4];
             match step {
-                0..5 => match rig.acquire(Request { priority: Priority::ALL[number % 3], ..keyed(key) }) {
+                0..5 => match rig.acquire(Request { priority: Priority::ALL[number % 3], fair_key: Some(&[number as u8 % 5]), ..keyed(key) }) {
                     Acquired::Lease(lease) => leases.push(lease),
                     Acquired::Queued(ticket) => tickets.push((ticket, key)),
                     Acquired::Refused(_) => {}

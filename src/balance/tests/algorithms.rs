@@ -7,8 +7,8 @@ fn order(rig: &mut Rig, count: usize) -> String {
 }
 
 #[test]
-fn a_lease_is_three_words() {
-    assert_eq!(size_of::<Option<Lease>>(), 3 * size_of::<u64>());
+fn a_lease_is_six_words() {
+    assert_eq!(size_of::<Option<Lease>>(), 6 * size_of::<u64>());
 }
 
 #[test]

@@ -218,3 +218,16 @@ fn a_name_can_be_drained_before_it_resolves() {
     pool.set_drained("later", false, now);
     assert!(!pool.is_drained("later"));
 }
+
+#[test]
+fn a_member_is_down_for_as_long_as_its_source_says() {
+    let mut rig = Rig::new("a b", "");
+    let mut members = Member::fixed(&rig.pool.settings());
+    members[1].down = Some("no route");
+    rig.pool.reconcile(rig.pool.settings(), members, rig.now);
+    let report = rig.report("b");
+    assert_eq!((report.state, &*report.cause), (State::Down, "no route"));
+    assert_eq!(rig.serving(), "a");
+    rig.reload("a b", "");
+    assert_eq!(rig.serving(), "a b");
+}

@@ -38,9 +38,15 @@ pub fn bounded(candidates: Candidates, key: u64, factor: f64) -> Option<usize> {
         let entry = candidates.entry(index);
         f64::from(entry.backend.active()) < per_weight * f64::from(entry.weight) && admits(index)
     };
-    // All can be over the bound when the lightest ones have been tried or are full.
-    match candidates.indices_from(0).any(within_bound) {
-        true => nearest(candidates.set, key, within_bound).or(Some(with_room)),
+    // Failing fast keeps a backend under the bound, and must not win it the keys of others.
+    let takes_strays = |index| within_bound(index) && !candidates.entry(index).backend.is_failing();
+    let owner = nearest(candidates.set, key, |index| candidates.includes(index))?;
+    if within_bound(owner) {
+        return Some(owner);
+    }
+    // All can be over the bound when the lightest ones have been tried, are full or are failing.
+    match candidates.indices_from(0).any(takes_strays) {
+        true => nearest(candidates.set, key, takes_strays).or(Some(with_room)),
         false => nearest(candidates.set, key, admits),
     }
 }

@@ -19,7 +19,9 @@ pub(super) fn pick(candidates: Candidates, rng: &mut impl Rng) -> Option<usize> 
             break;
         }
         let (load, weight) = measure(index);
-        if load * its_weight < least * weight && candidates.admits(index) {
+        // Failing fast keeps a backend idle, and must not win it more than its share.
+        let may_win = || candidates.admits(index) && !candidates.entry(index).backend.is_failing();
+        if load * its_weight < least * weight && may_win() {
             (best, least, its_weight) = (index, load, weight);
         }
     }

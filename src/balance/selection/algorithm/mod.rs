@@ -23,7 +23,9 @@ const MISSES: usize = 8;
 pub struct Candidates<'a> {
     pub set: &'a BackendSet,
     pub tier: Tier,
-    pub avoid: Option<&'a Tried>,
+    pub tried: &'a Tried,
+    /// Whether a backend that was tried may be again. One that the request broke never is.
+    pub repeats: bool,
 }
 
 impl<'a> Candidates<'a> {
@@ -46,8 +48,11 @@ impl<'a> Candidates<'a> {
             Availability::LastResort => self.tier == Tier::LastResort,
             Availability::Unavailable => false,
         };
-        let avoided = |tried: &Tried| tried.contains(entry.backend.id());
-        open && entry.is_in(self.tier) && !self.avoid.is_some_and(avoided)
+        let is_avoided = || match self.repeats {
+            true => self.tried.broke(entry.backend.id()),
+            false => self.tried.contains(entry.backend.id()),
+        };
+        open && entry.is_in(self.tier) && (self.tried.is_empty() || !is_avoided())
     }
 
     /// Whether the backend can take the attempt now.

@@ -20,6 +20,9 @@ pub(super) fn pick(candidates: Candidates, choices: usize, rng: &mut impl Rng) -
 }
 
 /// Draws up to `choices` backends with room, and stops early at one that is `unbeatable`.
+///
+/// A backend that is failing wins only as the first drawn, which is its plain share. A slow one is
+/// not counted among the choices, so two slow ones are never all that there is to choose from.
 #[inline]
 pub(super) fn best_of(
     candidates: Candidates,
@@ -28,6 +31,8 @@ pub(super) fn best_of(
     unbeatable: impl Fn(usize) -> bool,
     is_better: impl Fn(usize, usize) -> bool,
 ) -> Option<usize> {
+    let backend = |index| &candidates.entry(index).backend;
+    let is_better = |rival, best| is_better(rival, best) && !backend(rival).is_failing();
     let mut best = random::pick(candidates, rng)?;
     if choices > MOST_DRAWS {
         let others = candidates.indices_from(candidates.tier_index().draw(rng));
@@ -37,12 +42,16 @@ pub(super) fn best_of(
     }
     let mut drawn = SmallVec::<[usize; MOST_DRAWS]>::new();
     drawn.push(best);
-    while drawn.len() < choices.min(candidates.tier_index().indices.len()) && !unbeatable(best) {
+    let most = MOST_DRAWS.min(candidates.tier_index().indices.len());
+    let is_slow = |index| backend(index).slowdown.factor() > 1;
+    let mut wanted = choices + usize::from(choices > 1 && is_slow(best));
+    while drawn.len() < wanted.min(most) && !unbeatable(best) {
         let is_new = |index| !drawn.contains(&index) && candidates.admits(index);
         let Some(rival) = random::draw_where(candidates, rng, is_new) else {
             break;
         };
         drawn.push(rival);
+        wanted += usize::from(is_slow(rival));
         if is_better(rival, best) {
             best = rival;
         }

@@ -1,0 +1,146 @@
+//! Ejection and return, by what real work shows.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::HealthTracker;
+use super::outliers::Outlier;
+use crate::balance::backend::Backend;
+use crate::balance::backend::health::{Availability, Breaker, EjectedFor, State, in_a_row};
+use crate::balance::backend::shared::{Blame, LeaseKind, Proof};
+use crate::balance::selection::backend_set::{BackendSet, Tier};
+use crate::time::Time;
+
+/// How many peers are looked at to tell whether a fault is everywhere.
+const PEERS_ASKED: usize = 32;
+/// Each that is failing too asks for one more run of `failures`, up to this many.
+const MOST_FURTHER_RUNS: usize = 3;
+/// A trial that has shown nothing for this long is joined by another, or sooner if `eject` is less.
+const TRIAL_WAIT: Duration = Duration::from_secs(1);
+
+impl HealthTracker {
+    /// Ejects a backend for a failed trial, or for a run of faults that are its own.
+    pub fn blame(&mut self, backend: &Backend, blame: Blame, now: Time) {
+        let failures = self.layout.settings.passive.failures;
+        let cause = match (backend.state(), blame.kind) {
+            (State::Trial, LeaseKind::Trial) => in_a_row("trial request", blame.what, 1),
+            (State::Up, _) if failures > 0 && self.up > 1 => {
+                let runs = match blame.proof {
+                    Proof::Unproven => self.runs_to_convict(backend),
+                    Proof::Certain | Proof::NoConnection => Some(1),
+                };
+                if runs.is_none_or(|runs| blame.in_row < failures * runs) {
+                    return;
+                }
+                in_a_row("passive", blame.what, blame.in_row)
+            }
+            _ => return,
+        };
+        let ejected_for = match blame.proof {
+            _ if failures == 0 => EjectedFor::Errors,
+            Proof::NoConnection => EjectedFor::NoConnection,
+            Proof::Certain | Proof::Unproven => EjectedFor::Faults,
+        };
+        self.eject(backend, ejected_for, &cause, now);
+    }
+
+    /// How many runs of faults it takes, if the requests may be to blame. `None` if all peers fail too.
+    fn runs_to_convict(&self, backend: &Backend) -> Option<u32> {
+        let is_peer = |it: &&Arc<Backend>| {
+            it.id() != backend.id() && it.availability() == Availability::Available
+        };
+        let peers = self.backends.iter().filter(is_peer).take(PEERS_ASKED);
+        let failing = peers
+            .clone()
+            .filter(|it| it.faults_in_row.load(Relaxed) > 0)
+            .count();
+        (failing < peers.count()).then_some(1 + failing.min(MOST_FURTHER_RUNS) as u32)
+    }
+
+    /// Returns an ejected backend that has answered, unless with the very errors that put it out.
+    pub fn recover(&mut self, backend: &Backend, with_error: bool, now: Time) {
+        if with_error && backend.health.lock().ejected_for == EjectedFor::Errors {
+            if backend.state() == State::Trial {
+                self.eject(
+                    backend,
+                    EjectedFor::Errors,
+                    "trial request: an error again",
+                    now,
+                );
+            }
+            return;
+        }
+        self.change(backend, now, |health| {
+            health.breaker = Breaker::Closed;
+            Some("trial request: served".into())
+        });
+    }
+
+    /// Ejects outliers for as long as no more of the primaries, or of the backups, are ejected than up.
+    pub fn eject_outliers(&mut self, outliers: Vec<Outlier>, now: Time) {
+        if outliers.is_empty() {
+            return;
+        }
+        let layout = self.layout.clone();
+        let mut surplus = [0isize; 2];
+        for (backend, member) in self.backends.iter().zip(&layout.members) {
+            surplus[usize::from(member.backup)] += match backend.state() {
+                State::Up => 1,
+                State::Ejected | State::Trial => -1,
+                _ => 0,
+            };
+        }
+        for Outlier {
+            backend,
+            ejected_for,
+            cause,
+        } in outliers
+        {
+            let Some(&index) = layout.by_name.get(&backend.name_hash) else {
+                continue;
+            };
+            let surplus = &mut surplus[usize::from(layout.members[index].backup)];
+            match backend.state() {
+                State::Up if *surplus >= 2 => *surplus -= 2,
+                State::Trial => {}
+                _ => continue,
+            }
+            self.eject(&backend, ejected_for, &cause, now);
+        }
+    }
+
+    fn eject(&mut self, backend: &Backend, ejected_for: EjectedFor, cause: &str, now: Time) {
+        let settings = self.layout.settings.clone();
+        self.change(backend, now, |health| {
+            let length = humantime::format_duration(health.eject(&settings.passive, now));
+            health.ejected_for = ejected_for;
+            health.finding = format!("{cause}; out for {length}").into();
+            None
+        });
+    }
+
+    /// Offers another trial where the last is a long request, at doubling intervals. Returns whether it did.
+    pub fn renew_trials(&self, set: &BackendSet, now: Time) -> bool {
+        let rules = &self.layout.settings.passive;
+        let mut renewed = false;
+        for &index in &set.tier_index(Tier::LastResort).indices {
+            let backend = &set.entries[index as usize].backend;
+            let mut health = backend.health.lock();
+            if health.state() != State::Trial || backend.availability() == Availability::Trial {
+                health.next_trial = None;
+                continue;
+            }
+            let wait = TRIAL_WAIT
+                .min(rules.eject)
+                .saturating_mul(2u32.saturating_pow(health.trials.into()))
+                .min(rules.max_eject);
+            if now >= *health.next_trial.get_or_insert(now + wait) {
+                (health.next_trial, health.trials) = (None, health.trials.saturating_add(1));
+                backend.set_availability(Availability::Trial);
+                renewed = true;
+            }
+        }
+        renewed
+    }
+}
