@@ -104,13 +104,23 @@ pub struct Fields<S> {
     pub(super) all: Vec<Field<S>>,
     pub(super) keys: Vec<KeyInfo>,
     pub(super) names: Vec<&'static str>,
+    required: Vec<&'static str>,
 }
 
 impl<S: Section> Fields<S> {
     pub fn new(all: Vec<Field<S>>) -> Fields<S> {
         let keys = Vec::from_iter(all.iter().flat_map(|field| field.keys.clone()));
         let names = keys.iter().map(|key| key.name).collect();
-        Fields { all, keys, names }
+        let required = keys
+            .iter()
+            .filter_map(|key| key.required.map(|_| key.name))
+            .collect();
+        Fields {
+            all,
+            keys,
+            names,
+            required,
+        }
     }
 
     /// Gives whether every required key was there, and right.
@@ -124,7 +134,6 @@ impl<S: Section> Fields<S> {
             (field.read)(section, table, scope);
         }
         section.after(table, scope);
-        let mut required = self.keys.iter().filter(|key| key.required.is_some());
-        required.all(|key| table.valid(key.name).is_some())
+        self.required.iter().all(|key| table.valid(key).is_some())
     }
 }

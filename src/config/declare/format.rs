@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use bytesize::{GB, GIB, KIB, MB, MIB};
+
 use super::field::Source;
 use super::{KeyInfo, Kind, Section};
 use crate::config::reader::{Table, Value};
@@ -234,10 +236,18 @@ pub fn size() -> Format<u64> {
 
 /// In the largest unit that is exact.
 pub fn show_size(bytes: &u64) -> String {
-    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
-    let mut exact = units.filter(|(bits, _)| (*bits..64).contains(&bytes.trailing_zeros()));
-    let (bits, unit) = exact.next().unwrap_or((0, "B"));
-    format!("{}{unit}", bytes >> bits)
+    let units = [
+        (GIB, "GiB"),
+        (GB, "GB"),
+        (MIB, "MiB"),
+        (MB, "MB"),
+        (KIB, "KiB"),
+    ];
+    let exact = units
+        .into_iter()
+        .find(|(size, _)| *bytes > 0 && bytes.is_multiple_of(*size));
+    let (size, unit) = exact.unwrap_or((1, "B"));
+    format!("{}{unit}", bytes / size)
 }
 
 pub fn table<S: Section>() -> Format<S> {

@@ -11,10 +11,12 @@ use crate::config::{Diagnostic, Place};
 
 pub struct Table<'a> {
     document: &'a Document,
-    entries: &'a DeTable<'a>,
+    /// In file order, each with its value at the same index of `values`.
+    keys: SmallVec<[&'a str; 8]>,
+    values: SmallVec<[Value<'a>; 8]>,
     /// `None` for the file as a whole.
     span: Option<Range<usize>>,
-    asked: RefCell<SmallVec<[&'static str; 40]>>,
+    asked: RefCell<SmallVec<[&'a str; 32]>>,
     refused: RefCell<SmallVec<[&'a str; 8]>>,
     /// Keys that have had their error, or need none.
     failed: RefCell<Vec<&'a str>>,
@@ -28,9 +30,11 @@ impl<'a> Table<'a> {
         entries: &'a DeTable<'a>,
         span: Option<Range<usize>>,
     ) -> Table<'a> {
+        let values = SmallVec::from_iter(Value::all_of(document, entries));
         Table {
             document,
-            entries,
+            keys: values.iter().map(|value: &Value| value.key()).collect(),
+            values,
             span,
             asked: RefCell::default(),
             refused: RefCell::default(),
@@ -49,24 +53,26 @@ impl<'a> Table<'a> {
             return None;
         }
         self.asked.borrow_mut().push(key);
-        self.values().find(|value| value.key() == key)
+        self.find(key)
     }
 
     /// Takes `keys` as asked for, unless they were refused.
     pub fn allow(&self, keys: &[&'static str]) {
-        let refused = self.refused.borrow();
-        let allowed = keys.iter().filter(|key| !refused.contains(key));
-        self.asked.borrow_mut().extend(allowed.copied());
+        let mut asked = self.asked.borrow_mut();
+        asked.extend_from_slice(keys);
+        for refused in self.refused.borrow().iter() {
+            asked.retain(|key| key != refused);
+        }
     }
 
     /// Whether the key is there, even if it is wrong or was refused.
     pub fn has(&self, key: &str) -> bool {
-        self.values().any(|value| value.key() == key)
+        self.find(key).is_some()
     }
 
     /// The key's value, unless it is absent, was refused or failed to be read.
     pub fn valid(&self, key: &str) -> Option<Value<'a>> {
-        let value = self.values().find(|value| value.key() == key)?;
+        let value = self.find(key)?;
         (!self.failed(key) && !self.refused.borrow().contains(&key)).then_some(value)
     }
 
@@ -147,7 +153,7 @@ impl<'a> Table<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.keys.is_empty()
     }
 
     pub fn place(&self) -> Place {
@@ -158,14 +164,14 @@ impl<'a> Table<'a> {
         self.document.report(diagnostic);
     }
 
-    fn values(&self) -> impl Iterator<Item = Value<'a>> {
-        Value::all_of(self.document, self.entries)
+    fn find(&self, key: &str) -> Option<Value<'a>> {
+        Some(self.values[self.keys.iter().position(|other| *other == key)?])
     }
 
     fn unknown(&self) -> impl Iterator<Item = Value<'a>> {
-        self.values().filter(|value| {
-            let (asked, refused) = (self.asked.borrow(), self.refused.borrow());
-            !asked.iter().chain(&*refused).any(|key| *key == value.key())
+        self.values.iter().copied().filter(|value| {
+            let key = value.key();
+            !self.asked.borrow().contains(&key) && !self.refused.borrow().contains(&key)
         })
     }
 }

@@ -16,8 +16,9 @@ section! {
         /// `example.com`, or `*.example.com` for one label. On TCP, the TLS server name.
         hosts: Vec<String> => text(host).filled_list().named("host"),
         /// All of one kind.
-        paths: Vec<PathMatch>
-            => inline(|keys: PathKeys| [keys.path, keys.path_prefix, keys.path_regex].concat()),
+        paths: Vec<PathMatch> => inline(|keys: PathKeys| {
+            keys.path.or(keys.path_prefix).or(keys.path_regex).unwrap_or_default()
+        }),
         /// The request's method.
         methods: Vec<Method> => common::method().filled_list().http_only(),
         /// For each field, its value, `true` (present) or `false` (absent).
@@ -32,11 +33,11 @@ impl Rules for Conditions {}
 section! {
     struct PathKeys {
         /// The whole path.
-        path: Vec<PathMatch> => text(path).filled_list().http_only(),
+        path: Option<Vec<PathMatch>> => text(path).filled_list().some().http_only(),
         /// The path's first whole segments.
-        path_prefix: Vec<PathMatch> => text(path).filled_list().http_only(),
+        path_prefix: Option<Vec<PathMatch>> => text(path).filled_list().some().http_only(),
         /// An expression found anywhere in the path, unless anchored.
-        path_regex: Vec<PathMatch> => text(path_regex).filled_list().http_only(),
+        path_regex: Option<Vec<PathMatch>> => text(path_regex).filled_list().some().http_only(),
     }
 }
 

@@ -95,8 +95,9 @@ pub(super) fn read_all(all: Value, scope: &mut Scope) -> Option<Vec<Route>> {
     if !common::at_most(all, MOST_ROUTES) {
         return None;
     }
-    let (mut routes, mut sections) = (Vec::new(), Vec::new());
-    let mut names = HashMap::default();
+    let count = all.items().len();
+    let (mut routes, mut sections) = (Vec::with_capacity(count), Vec::with_capacity(count));
+    let mut names = HashMap::with_capacity_and_hasher(count, Default::default());
     for (position, section) in (1usize..).zip(all.items()) {
         let Some(table) = section.table() else {
             continue;
