@@ -1,4 +1,4 @@
-//! HTTP/1 framing, with hyper as the oracle.
+//! HTTP/1 framing over real sockets, with hyper as the oracle.
 
 #![no_main]
 

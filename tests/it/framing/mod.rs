@@ -1,4 +1,4 @@
-//! Properties of the HTTP/1 codec, with hyper as the oracle.
+//! Properties of an HTTP/1 connection, with hyper as the oracle.
 
 mod oracle;
 
@@ -116,11 +116,18 @@ fn rest() -> impl Strategy<Value = (Vec<u8>, Message)> {
 
 fn requests() -> impl Strategy<Value = (Vec<u8>, Vec<Message>)> {
     let method = select(&["GET", "HEAD", "POST", "M-SEARCH"][..]);
-    let target = select(&["/", "/a%2Fb?c=d", "http://other/e"][..]);
+    // hyper refuses the last two.
+    let target = select(vec![
+        &b"/"[..],
+        b"/a%2Fb?c=d",
+        b"http://other/e",
+        b"/<a>",
+        b"/?\xd6\xd0",
+    ]);
     vec((method, target, rest()), 1..4).prop_map(|requests| {
         let (mut wire, mut meant) = (Vec::new(), Vec::new());
         for (method, target, (rest, message)) in requests {
-            wire.extend(format!("{method} {target} HTTP/1.1\r\nHost: h\r\n").bytes());
+            wire.extend([method.as_bytes(), b" ", target, b" HTTP/1.1\r\nHost: h\r\n"].concat());
             wire.extend(rest);
             meant.push(Message {
                 kind: method.into(),
@@ -150,6 +157,39 @@ fn response() -> impl Strategy<Value = (Vec<u8>, bool, Message)> {
             ([start.as_bytes(), &rest].concat(), to_head, message)
         },
     )
+}
+
+/// A chunked response with faults that leave it one meaning.
+fn repairable() -> impl Strategy<Value = (Vec<u8>, Message)> {
+    let mark = select(&["X-Mark: a b", "X-Mark: a\r\n\t b", "X-Mark : a b"][..]);
+    let length = select(
+        &[
+            "",
+            "Content-Length: 3\r\n",
+            "Transfer-Encoding: identity\r\n",
+        ][..],
+    );
+    let ending = || select(&["\r\n", "\n"][..]);
+    let chunks = vec((data(), ending(), ending()), 0..4);
+    (mark, length, chunks, ending()).prop_map(|(mark, length, chunks, ending)| {
+        let head =
+            format!("HTTP/1.1 200 OK\r\n{mark}\r\n{length}Transfer-Encoding: chunked\r\n\r\n");
+        let (mut wire, mut body) = (head.into_bytes(), Vec::new());
+        for (data, after_size, after_data) in chunks {
+            wire.extend(format!("{:x}{after_size}", data.len()).bytes());
+            wire.extend([&data, after_data.as_bytes()].concat());
+            body.extend(data);
+        }
+        wire.extend(format!("0{ending}{ending}").bytes());
+        (
+            wire,
+            Message {
+                kind: "200".into(),
+                marks: vec!["a b".into()],
+                body: body.into(),
+            },
+        )
+    })
 }
 
 fn pieces() -> impl Strategy<Value = Vec<usize>> {
@@ -192,6 +232,11 @@ proptest! {
     #[test]
     fn a_valid_response_is_read_as_meant((wire, to_head, meant) in response(), pieces in pieces()) {
         prop_assert_eq!(check_response(&wire, &pieces, to_head), Some(meant));
+    }
+
+    #[test]
+    fn a_repaired_response_is_read_as_meant((wire, meant) in repairable(), pieces in pieces()) {
+        prop_assert_eq!(check_response(&wire, &pieces, false), Some(meant));
     }
 
     #[test]

@@ -1,17 +1,20 @@
-//! The HTTP/1 codec against hyper, on any bytes. The fuzz targets use this file too.
+//! An HTTP/1 connection against hyper, on any bytes. The fuzz targets use these files too.
 //!
 //! Either parser may refuse what the other takes. But a message that both take must be the same
-//! message, and whatever the codec passes on, hyper must read as it was meant.
+//! message. Whatever is sent onward must be read as it was meant, by hyper and by the strictest
+//! reader, and a message that broke off must not look whole to either.
+
+#[path = "relay.rs"]
+mod relay;
+#[path = "strict.rs"]
+mod strict;
 
 use std::cell::RefCell;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use evenkeel::message::Fields;
-use evenkeel::net::Buffer;
-use evenkeel::wire::http1::{self, Decoder, Framing, Step};
-use http::{HeaderMap, Request, Response, Uri, Version};
+use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -30,158 +33,45 @@ pub struct Message {
 
 /// Checks a client's bytes, which arrive in pieces of these sizes, and gives its whole requests.
 pub fn check_requests(input: &[u8], pieces: &[usize]) -> Vec<Message> {
-    let (requests, forwarded) = relay_requests(input, &[]);
-    assert_eq!(
-        relay_requests(input, pieces),
-        (requests.clone(), forwarded.clone()),
-        "in pieces"
-    );
+    let [requests, in_pieces] = [&[input.len()], pieces].map(|pieces| {
+        let (requests, forwarded) = relay::requests(input, pieces);
+        let (strictly, with_plain_targets) = strict::requests(&forwarded);
+        assert_eq!(strictly, requests, "as forwarded");
+        assert_eq!(
+            hyper_requests(&with_plain_targets),
+            requests,
+            "as forwarded to hyper"
+        );
+        requests
+    });
+    assert_eq!(in_pieces, requests, "in pieces");
     for (ours, theirs) in requests.iter().zip(hyper_requests(input)) {
         assert_eq!(*ours, theirs, "as sent");
     }
-    assert_eq!(hyper_requests(&forwarded), requests, "as forwarded");
     requests
 }
 
 /// Checks a backend's bytes, which end with its close, and gives its final response if it is whole.
 pub fn check_response(input: &[u8], pieces: &[usize], to_head: bool) -> Option<Message> {
-    let relayed = relay_response(input, &[], to_head);
-    assert_eq!(relay_response(input, pieces, to_head), relayed, "in pieces");
-    let (response, forwarded) = relayed?;
-    if let Some(theirs) = hyper_response(input, to_head) {
-        assert_eq!(response, theirs, "as sent");
+    let [response, in_pieces] = [&[input.len()], pieces].map(|pieces| {
+        let (response, forwarded) = relay::response(input, pieces, to_head);
+        assert_eq!(
+            strict::response(&forwarded, to_head),
+            response,
+            "as forwarded"
+        );
+        assert_eq!(
+            hyper_response(&forwarded, to_head),
+            response,
+            "as forwarded to hyper"
+        );
+        response
+    });
+    assert_eq!(in_pieces, response, "in pieces");
+    if let (Some(ours), Some(theirs)) = (&response, hyper_response(input, to_head)) {
+        assert_eq!(*ours, theirs, "as sent");
     }
-    assert_eq!(
-        hyper_response(&forwarded, to_head).as_ref(),
-        Some(&response),
-        "as forwarded"
-    );
-    Some(response)
-}
-
-/// Input of which only a part has arrived.
-struct Arriving<'a> {
-    input: &'a [u8],
-    arrived: usize,
-    pieces: std::iter::Cycle<std::slice::Iter<'a, usize>>,
-}
-
-impl<'a> Arriving<'a> {
-    fn new(input: &'a [u8], pieces: &'a [usize]) -> Arriving<'a> {
-        Arriving {
-            input,
-            arrived: 0,
-            pieces: pieces.iter().cycle(),
-        }
-    }
-
-    fn bytes(&self) -> &'a [u8] {
-        &self.input[..self.arrived]
-    }
-
-    fn more(&mut self) -> Option<()> {
-        let left = self.input.len() - self.arrived;
-        self.arrived += self.pieces.next().map_or(left, |piece| left.min(*piece));
-        (left > 0).then_some(())
-    }
-
-    fn take(&mut self, count: usize) -> &'a [u8] {
-        self.arrived -= count;
-        self.input.split_off(..count).unwrap()
-    }
-
-    fn head<Head, Error>(
-        &mut self,
-        parse: impl Fn(&[u8]) -> Result<Option<http1::Parsed<Head>>, Error>,
-    ) -> Option<http1::Parsed<Head>> {
-        loop {
-            match parse(self.bytes()).ok()? {
-                Some(parsed) => {
-                    self.take(parsed.len);
-                    return Some(parsed);
-                }
-                None => self.more()?,
-            }
-        }
-    }
-
-    /// Reads a body in one framing, and writes it in another.
-    fn relay_body(&mut self, from: Framing, to: Framing, out: &mut Buffer) -> Option<Bytes> {
-        let (mut decoder, mut body) = (Decoder::new(from), Vec::new());
-        let trailers = loop {
-            match decoder.decode(self.bytes(), 8192).ok()? {
-                Step::NeedMore if self.more().is_some() => {}
-                Step::NeedMore => break decoder.ends_at_close().then_some(None)?,
-                Step::Skip(count) => _ = self.take(count),
-                Step::Data(count) => {
-                    body.extend(self.take(count));
-                    decoder.consume(count);
-                }
-                Step::End(count, trailers) => {
-                    self.take(count);
-                    break trailers;
-                }
-            }
-        };
-        if to == Framing::Chunked {
-            http1::write_chunk(out, &body);
-            http1::write_last_chunk(out, trailers.as_ref());
-        } else {
-            out.extend(&body);
-        }
-        Some(body.into())
-    }
-}
-
-fn marks(fields: &Fields) -> Vec<Bytes> {
-    fields
-        .named(MARK.as_bytes())
-        .map(Bytes::copy_from_slice)
-        .collect()
-}
-
-fn relay_requests(input: &[u8], pieces: &[usize]) -> (Vec<Message>, Vec<u8>) {
-    let (mut input, mut requests, mut forwarded) =
-        (Arriving::new(input, pieces), Vec::new(), Vec::new());
-    while let Some(mut parsed) = input.head(http1::parse_request) {
-        let (request, mut out) = (&mut parsed.head, Buffer::default());
-        // hyper refuses some characters in a target that the codec leaves to the backend.
-        if Uri::try_from(request.target()).is_err() {
-            break;
-        }
-        let framing = http1::write_request(&mut out, request, true);
-        let Some(body) = input.relay_body(parsed.framing, framing, &mut out) else {
-            break;
-        };
-        forwarded.extend(out.bytes());
-        requests.push(Message {
-            kind: request.method.to_string(),
-            marks: marks(&request.fields),
-            body,
-        });
-        if !parsed.keep_alive {
-            break;
-        }
-    }
-    (requests, forwarded)
-}
-
-fn relay_response(input: &[u8], pieces: &[usize], to_head: bool) -> Option<(Message, Vec<u8>)> {
-    let (mut input, mut out) = (Arriving::new(input, pieces), Buffer::default());
-    loop {
-        let mut parsed = input.head(|bytes| http1::parse_response(bytes, to_head))?;
-        let response = &mut parsed.head;
-        let framing = http1::write_response(&mut out, response, Version::HTTP_11, true);
-        let body = input.relay_body(parsed.framing, framing, &mut out)?;
-        if !response.status.is_informational() || response.status == 101 {
-            let message = Message {
-                kind: response.status.as_str().into(),
-                marks: marks(&response.fields),
-                body,
-            };
-            return Some((message, out.bytes().to_vec()));
-        }
-    }
+    response
 }
 
 /// Runs a future whose I/O is all in memory.
@@ -234,6 +124,8 @@ fn hyper_requests(input: &[u8]) -> Vec<Message> {
 fn hyper_response(input: &[u8], to_head: bool) -> Option<Message> {
     let (near, mut far) = tokio::io::duplex(input.len() + 1024);
     let mut builder = hyper::client::conn::http1::Builder::new();
+    builder.allow_obsolete_multiline_headers_in_responses(true);
+    builder.allow_spaces_after_header_name_in_responses(true);
     let handshake = builder.max_headers(1024).handshake(TokioIo::new(near));
     let (mut sender, connection) = finish(handshake).unwrap();
     let backend = async {
@@ -244,8 +136,24 @@ fn hyper_response(input: &[u8], to_head: bool) -> Option<Message> {
     let client = async move {
         let request = Request::builder().method(if to_head { "HEAD" } else { "GET" });
         let response = sender.send_request(request.body(Empty::<Bytes>::new()).unwrap());
-        let (head, body) = response.await?.into_parts();
-        collect(head.status.as_str(), &head.headers, body).await
+        let (head, body) = response.await.ok()?.into_parts();
+        // After any other last coding hyper reads to the close, where the codec drops `identity`
+        // and empty list items first.
+        let last = head.headers.get_all("transfer-encoding").iter().next_back();
+        let last = last.map(|all| {
+            all.to_str()
+                .unwrap_or("")
+                .rsplit(',')
+                .next()
+                .unwrap()
+                .trim()
+        });
+        if last.is_some_and(|coding| !coding.eq_ignore_ascii_case("chunked")) {
+            return None;
+        }
+        collect(head.status.as_str(), &head.headers, body)
+            .await
+            .ok()
     };
-    finish(async { tokio::join!(client, connection, backend).0.ok() })
+    finish(async { tokio::join!(client, connection, backend).0 })
 }
