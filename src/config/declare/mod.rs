@@ -25,16 +25,21 @@ macro_rules! section {
     (
         $(#[$attribute:meta])*
         $visibility:vis struct $name:ident {$(
-            $(#[doc = $description:literal])+
+            $(#[doc = $description:literal])*
             $field:ident: $type:ty $(= $default:expr)? => $format:expr,
         )*}
     ) => {
         $(#[$attribute])*
         #[derive(Clone, Debug, PartialEq)]
         $visibility struct $name {$(
-            $(#[doc = $description])+
+            $(#[doc = $description])*
             pub $field: $type,
         )*}
+
+        $(const _: () = assert!(
+            !concat!($($description),*).is_empty(),
+            concat!("`", stringify!($field), "` needs a doc comment: it is the key's description"),
+        );)*
 
         impl Default for $name {
             fn default() -> $name {
@@ -47,7 +52,7 @@ macro_rules! section {
                 static FIELDS: std::sync::OnceLock<Fields<$name>> = std::sync::OnceLock::new();
                 FIELDS.get_or_init(|| Fields::new(vec![$(Field::new::<$type>(
                     stringify!($field),
-                    concat!($($description),+),
+                    concat!($($description),*),
                     None $(.or(Some($default)))?,
                     $format,
                     |it: &$name| &it.$field,
