@@ -159,8 +159,8 @@ fn response() -> impl Strategy<Value = (Vec<u8>, bool, Message)> {
     )
 }
 
-/// A chunked response with faults that leave it one meaning.
-fn repairable() -> impl Strategy<Value = (Vec<u8>, Message)> {
+/// A response whose faults leave it one meaning, that meaning, and whether it has no fault.
+fn repairable() -> impl Strategy<Value = (Vec<u8>, Message, bool)> {
     let mark = select(&["X-Mark: a b", "X-Mark: a\r\n\t b", "X-Mark : a b"][..]);
     let length = select(
         &[
@@ -175,10 +175,12 @@ fn repairable() -> impl Strategy<Value = (Vec<u8>, Message)> {
         let head =
             format!("HTTP/1.1 200 OK\r\n{mark}\r\n{length}Transfer-Encoding: chunked\r\n\r\n");
         let (mut wire, mut body) = (head.into_bytes(), Vec::new());
+        let mut is_plain = (mark, length, ending) == ("X-Mark: a b", "", "\r\n");
         for (data, after_size, after_data) in chunks {
             wire.extend(format!("{:x}{after_size}", data.len()).bytes());
             wire.extend([&data, after_data.as_bytes()].concat());
             body.extend(data);
+            is_plain &= [after_size, after_data] == ["\r\n"; 2];
         }
         wire.extend(format!("0{ending}{ending}").bytes());
         (
@@ -188,12 +190,17 @@ fn repairable() -> impl Strategy<Value = (Vec<u8>, Message)> {
                 marks: vec!["a b".into()],
                 body: body.into(),
             },
+            is_plain,
         )
     })
 }
 
 fn pieces() -> impl Strategy<Value = Vec<usize>> {
-    prop_oneof![Just(vec![1]), vec(1..60_usize, 1..8)]
+    prop_oneof![
+        Just(vec![1]),
+        vec(1..60_usize, 1..8),
+        vec(20..300_usize, 1..4)
+    ]
 }
 
 /// Where to cut, how much, and what to put there.
@@ -235,8 +242,16 @@ proptest! {
     }
 
     #[test]
-    fn a_repaired_response_is_read_as_meant((wire, meant) in repairable(), pieces in pieces()) {
+    fn a_repaired_response_is_read_as_meant((wire, meant, _) in repairable(), pieces in pieces()) {
         prop_assert_eq!(check_response(&wire, &pieces, false), Some(meant));
+    }
+
+    #[test]
+    fn a_request_is_never_repaired((response, _, is_plain) in repairable(), pieces in pieces()) {
+        let rest = response.strip_prefix(b"HTTP/1.1 200 OK").unwrap();
+        let request = [b"POST / HTTP/1.1\r\nHost: h", rest].concat();
+        let is_whole = !check_requests(&request, &pieces).is_empty();
+        prop_assert_eq!(is_whole, is_plain);
     }
 
     #[test]
