@@ -31,6 +31,11 @@ const FEWEST_TEST_SAMPLES: u32 = 10;
 const SHIFT: f64 = 1.2;
 /// Concurrency must fall to this share before its effect on latency is judged.
 const TELLING_CUT: f64 = 0.75;
+/// A queue delays all requests alike, so their deviation is less than this share of their mean.
+const UNEVEN: f64 = 0.8;
+/// In samples.
+const THROUGHPUT_MEMORY: f64 = 1000.0;
+const RAISE_MEMORY: f64 = 100.0;
 
 /// The time until a reply or, if not `answered`, until the wait for one was given up.
 #[derive(Clone, Copy)]
@@ -62,6 +67,8 @@ pub struct AdaptiveLimit {
     baseline: Option<f64>,
     /// A moving mean of the replies under a light load.
     light: Option<f64>,
+    /// A moving mean, a second, while limiting.
+    throughput: Option<f64>,
     window: Window,
     /// Samples still to come from work that began under the previous limit.
     stale: u32,
@@ -274,9 +281,22 @@ impl AdaptiveLimit {
         baseline - trust * (baseline - now.mean - 2.0 * now.error).max(0.0)
     }
 
+    /// The baseline, moved toward a higher mean if throughput has dropped while latencies are as
+    /// uneven as those that meet no queue. They are too noisy for [`Self::cuts_were_useless`].
+    fn raised(&mut self, baseline: f64, now: Measure) -> f64 {
+        let weight = |memory: f64| (f64::from(self.window.samples) / memory).min(1.0);
+        let throughput = now.concurrency / now.mean;
+        let usual = self.throughput.unwrap_or(throughput);
+        self.throughput = Some(usual + weight(THROUGHPUT_MEMORY) * (throughput - usual));
+        match throughput < TELLING_CUT * usual && now.deviation > UNEVEN * now.mean {
+            true => baseline + weight(RAISE_MEMORY) * (now.mean - baseline).max(0.0),
+            false => baseline,
+        }
+    }
+
     fn adjust(&mut self, now: Measure, baseline: f64) {
         let peak = f64::from(self.window.peak);
-        let mut baseline = self.lowered(baseline, now);
+        let mut baseline = self.raised(self.lowered(baseline, now), now);
         let mostly_abandoned = self.window.is_mostly_abandoned();
         if !mostly_abandoned && (peak <= 1.0 || self.cuts_were_useless(now)) {
             baseline = now.mean + now.error;
