@@ -214,3 +214,29 @@ async fn a_search_domain_that_fails_does_not_give_way_to_the_next_ones_host() {
     eventually_eq("who serves", "127.0.0.3", answer).await;
     assert_eq!(proxy.count("backend_up").await, 1);
 }
+
+#[tokio::test]
+async fn on_a_host_with_no_ipv6_those_addresses_are_down_and_every_request_is_served() {
+    if !in_namespaces("echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6").await {
+        return;
+    }
+    let backend = Backend::named(Http1, "a");
+    let records = ["127.0.0.1", "::1", "2001:db8::1", "2001:db8::2"];
+    let dns = NameServer::start(Dns::addresses(&records, 1)).await;
+    let port = backend.address().port();
+    let config = Config::http([format!("app.test:{port}")])
+        .top(format!("dns.servers = ['{}']", dns.address()))
+        .pool("algorithm = 'round_robin'\nretry.retries = 0");
+    let proxy = Proxy::start(&config).await;
+    let unroutable = format!("a/[::1]:{port}");
+    let cause = proxy.wait_for_state("app", &unroutable, "down").await;
+    assert_eq!(cause, "this host has no route to it");
+    assert_eq!(serving(&proxy).await, ["a"]);
+
+    // Written in the file, such an address fails as any other that cannot be reached.
+    let written = Config::http([format!("[::1]:{port}"), backend.address().to_string()]);
+    proxy.reload(&written).await;
+    assert_eq!(serving(&proxy).await, ["a"]);
+    proxy.reload(written.pool("health.interval = '20ms'")).await;
+    proxy.wait_for_state("app", "a", "down").await;
+}

@@ -189,6 +189,7 @@ fn discovered(backend: &config::Backend, endpoints: &[Endpoint]) -> impl Iterato
     let preferred = services.map(|service| service.priority).min();
     endpoints.iter().map(move |endpoint| {
         let mut member = Member::record(backend, Address::Tcp(endpoint.address));
+        member.down = endpoint.down;
         if let (Some(service), Target::Srv(name)) = (&endpoint.service, &backend.address) {
             let weight = member.weight.saturating_mul(service.weight.max(1).into());
             member.weight = weight.min(config::Backend::MAX_WEIGHT);
