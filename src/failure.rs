@@ -69,6 +69,8 @@ pub struct Failure {
     pub sent: bool,
     /// The particulars, for the log. May name internal addresses unless the client is at fault.
     pub cause: Cow<'static, str>,
+    /// The error code with which an HTTP/2 backend reset the stream.
+    pub reset: Option<u32>,
 }
 
 impl Failure {
@@ -87,6 +89,7 @@ impl Failure {
             side,
             sent: false,
             cause: cause.into(),
+            reset: None,
         }
     }
 

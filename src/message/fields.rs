@@ -15,6 +15,9 @@ macro_rules! names {
             $($variant,)*
         }
 
+        // Each name is a bit of `Fields::seen`.
+        const _: () = assert!([$($text,)*].len() <= u64::BITS as usize);
+
         impl Name {
             pub const fn text(self) -> &'static str {
                 match self {
@@ -65,9 +68,19 @@ fn spells(name: &[u8], text: &[u8]) -> bool {
         && (name == text || name.eq_ignore_ascii_case(text))
 }
 
+/// Whether a backend may take the two for one name. CGI and its heirs (WSGI, Rack, PHP) fold letter
+/// case, and turn `-`, and some of them any other punctuation, into `_`.
+pub fn same_variable(name: &[u8], other: &[u8]) -> bool {
+    let fold = |byte: &u8| match byte.is_ascii_alphanumeric() {
+        true => byte.to_ascii_lowercase(),
+        false => b'_',
+    };
+    name.len() == other.len() && name.iter().map(fold).eq(other.iter().map(fold))
+}
+
 impl Name {
-    const fn bit(self) -> u32 {
-        1 << self as u32
+    const fn bit(self) -> u64 {
+        1 << self as u64
     }
 }
 
@@ -118,7 +131,7 @@ thread_local! {
 pub struct Fields {
     storage: Storage,
     /// A bit for each [`Name`] that may be present, so that looking for an absent one is free.
-    seen: u32,
+    seen: u64,
 }
 
 impl Fields {
@@ -254,6 +267,13 @@ impl Fields {
     pub fn named<'a>(&'a self, name: &[u8]) -> impl Iterator<Item = &'a [u8]> {
         self.iter()
             .filter(move |(other, _)| other.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
+    }
+
+    /// The values of every field that a backend may read as `name`: see [`same_variable`].
+    pub fn any_spelling<'a>(&'a self, name: &[u8]) -> impl Iterator<Item = &'a [u8]> {
+        self.iter()
+            .filter(move |(other, _)| same_variable(other, name))
             .map(|(_, value)| value)
     }
 

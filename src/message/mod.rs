@@ -5,7 +5,7 @@
 
 mod fields;
 
-pub use fields::{Fields, Name, Span};
+pub use fields::{Fields, Name, Span, same_variable};
 use http::{Method, StatusCode, Version};
 
 /// What follows a head.
@@ -25,7 +25,7 @@ impl Body {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Request {
     pub method: Method,
     pub version: Version,
@@ -93,6 +93,11 @@ impl Response {
             body: Body::None,
             phrase: None,
         }
+    }
+
+    /// Whether another head follows this one.
+    pub fn is_interim(&self) -> bool {
+        self.status.is_informational() && self.status != StatusCode::SWITCHING_PROTOCOLS
     }
 
     /// The backend's own reason phrase, or else the usual one for the status.

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use crossbeam_utils::CachePadded;
 use tokio::sync::Notify;
 
-/// The limit until one is set. Sixteen times it does not overflow.
+/// The limit until one is set. No mark of it overflows.
 const UNLIMITED: usize = usize::MAX / 64;
 const LARGEST_CHUNK: usize = 4 << 20;
 
@@ -68,8 +68,10 @@ pub enum Level {
     Critical = 14,
     /// No new work begins.
     Full = 15,
-    /// Transfers are cut as soon as they wait.
+    /// Heavy clients' transfers are cut as soon as they wait.
     Exceeded = 16,
+    /// Anybody's request fails if more of it would have to be held.
+    Overrun = 18,
 }
 
 /// A reading of one resource.

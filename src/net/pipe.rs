@@ -26,7 +26,7 @@ struct Ends {
 /// Goes back to the spares only when empty: no stream ever sees another's bytes.
 pub struct Pipe {
     ends: Option<Ends>,
-    len: usize,
+    len: u32,
     _charge: Charge,
 }
 
@@ -52,7 +52,7 @@ impl Pipe {
     }
 
     pub fn backlog(&self) -> usize {
-        self.len
+        self.len as usize
     }
 
     /// Takes up to `limit` bytes into the empty pipe, and gives the count: 0 at the end of the stream.
@@ -67,17 +67,17 @@ impl Pipe {
             // A pipe can run out of slots before bytes, so a short count says nothing of the socket.
             let receive =
                 |socket: BorrowedFd| Ok((system::splice(&socket, &ends.write, limit)?, false));
-            self.len = ready!(from.poll_receive(cx, receive))?;
+            self.len = ready!(from.poll_receive(cx, receive))? as u32;
         }
-        Poll::Ready(Ok(self.len))
+        Poll::Ready(Ok(self.backlog()))
     }
 
     /// Sends what `to` has queued, and then what the pipe holds.
     pub fn poll_drain(&mut self, cx: &mut Context<'_>, to: &mut Stream) -> Poll<io::Result<()>> {
         ready!(to.poll_send(cx, true))?;
-        while let (Some(ends), len @ 1..) = (&self.ends, self.len) {
+        while let (Some(ends), len @ 1..) = (&self.ends, self.backlog()) {
             let send = |socket: BorrowedFd| system::splice(&ends.read, &socket, len);
-            self.len -= ready!(to.socket.poll_send(cx, send))?;
+            self.len -= ready!(to.socket.poll_send(cx, send))? as u32;
         }
         Poll::Ready(Ok(()))
     }

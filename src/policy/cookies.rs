@@ -1,13 +1,58 @@
 //! The cookies that the proxy issues: a pool's sticky cookie, and `after_write`'s.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
+
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::extract;
-use crate::config::AfterWrite;
+use crate::config::{Pool, StickyBy};
 use crate::message::{Fields, Name, Request};
 
-/// How far ahead of ours another instance's clock may be.
-const CLOCK_SKEW: Duration = Duration::from_secs(60);
+/// How many pools keep a client's backend in one cookie. The oldest part makes room.
+const MOST_PARTS: usize = 16;
+
+pub fn sticky_cookie_name(pool: &Pool) -> Option<&str> {
+    match &pool.sticky.as_ref()?.by {
+        StickyBy::Cookie { name, .. } => Some(name),
+        StickyBy::Table(_) => None,
+    }
+}
+
+/// The pool's token in the value of its sticky cookie.
+///
+/// The value is a backend's token. Where pools share the cookie's name and that token does not do
+/// for one of them, that pool appends `.TAG-TOKEN`, with a tag made from its own name.
+pub(super) fn sticky_token<'v>(value: &'v [u8], pool: &Pool) -> &'v [u8] {
+    let Some(dot) = memchr::memchr(b'.', value) else {
+        return value;
+    };
+    let (tag, mut parts) = (tag(pool), value.split(|&byte| byte == b'.'));
+    let own = parts.find_map(|part| part.strip_prefix(tag.as_bytes()));
+    own.unwrap_or(&value[..dot])
+}
+
+/// The value of a shared cookie that gives `pool` this `token`, and keeps those of the other pools.
+pub fn shared_sticky_value(request: &Request, pool: &Pool, token: &[u8]) -> Vec<u8> {
+    let value = sticky_cookie_name(pool).and_then(|name| extract::cookie(request, name));
+    // Nothing else that the client has put there is sent back.
+    let is_token = |part: &&[u8]| {
+        let is_hex = |byte: &u8| byte.is_ascii_hexdigit() || *byte == b'-';
+        (1..=32).contains(&part.len()) && part.iter().all(is_hex)
+    };
+    let mut parts = value
+        .unwrap_or_default()
+        .split(|&byte| byte == b'.')
+        .filter(is_token);
+    let (tag, first) = (tag(pool), parts.next().unwrap_or(token));
+    let mut others: Vec<_> = parts.filter(|it| !it.starts_with(tag.as_bytes())).collect();
+    others.drain(..others.len().saturating_sub(MOST_PARTS - 2));
+    let own = (first != token).then(|| [tag.as_bytes(), token].concat());
+    Vec::from_iter([first].into_iter().chain(others).chain(own.as_deref())).join(&b'.')
+}
+
+fn tag(pool: &Pool) -> String {
+    format!("{:08x}-", xxh3_64(pool.name.as_bytes()) as u32)
+}
 
 pub(super) fn set(
     fields: &mut Fields,
@@ -35,29 +80,4 @@ pub(super) fn set(
 pub(super) fn write_seconds(out: &mut Vec<u8>, duration: Duration) {
     let seconds = duration.as_millis().div_ceil(1000).max(1);
     out.extend_from_slice(itoa::Buffer::new().format(seconds).as_bytes());
-}
-
-/// The value is the end of the window, in milliseconds of Unix time.
-pub(super) fn note_write(fields: &mut Fields, after: &AfterWrite, now: SystemTime, secure: bool) {
-    let mut digits = itoa::Buffer::new();
-    let expiry = digits.format(unix_time(now).saturating_add(after.window).as_millis());
-    let lifetime = Some(after.window);
-    set(fields, &after.cookie, expiry.as_bytes(), lifetime, secure);
-}
-
-/// An expiry further off than the `longest` window was not issued here, and is ignored.
-pub(super) fn wrote_lately(
-    request: &Request,
-    after: &AfterWrite,
-    longest: Duration,
-    now: impl FnOnce() -> SystemTime,
-) -> bool {
-    extract::cookie(request, &after.cookie)
-        .and_then(|value| str::from_utf8(value).ok()?.parse().ok())
-        .map(|expiry| Duration::from_millis(expiry).saturating_sub(unix_time(now())))
-        .is_some_and(|left| !left.is_zero() && left <= longest.saturating_add(CLOCK_SKEW))
-}
-
-fn unix_time(time: SystemTime) -> Duration {
-    (time.duration_since(SystemTime::UNIX_EPOCH)).unwrap_or_default()
 }

@@ -3,13 +3,12 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{Reply, cookies, grpc};
+use super::{Reply, Steps, cookies, grpc};
 use crate::config::{Pool, PoolId, Priority};
-use crate::failure::Failure;
 use crate::message::{Fields, Request, Response, Span};
 use crate::time::Time;
 
-/// What holds for a request whatever the verdict. It is kept until the response.
+/// A request's route, and what its steps have decided. It is kept until the response.
 #[derive(Debug)]
 pub struct Decision {
     /// An index into `Frontend::route_names`: one past the last route if none matched.
@@ -18,7 +17,14 @@ pub struct Decision {
     pub client_ip: IpAddr,
     /// The client's own connection has TLS, here or at a trusted proxy.
     pub secure: bool,
-    pub(super) via_proxy: bool,
+    /// The peer is a trusted proxy.
+    pub via_proxy: bool,
+    /// The steps that the request has to pass.
+    pub steps: Steps,
+    /// Where the request goes, unless it is answered here. A step may change it.
+    pub pool: Option<PoolId>,
+    /// `after_write` has chosen the pool.
+    pub(super) follows_write: bool,
     pub(super) wrote: bool,
     pub(super) original_target: Option<Span>,
     /// What the response header rules set, filled in while the request was still the client's.
@@ -32,6 +38,9 @@ impl Decision {
             client_ip,
             secure,
             via_proxy,
+            steps: Steps::default(),
+            pool: None,
+            follows_write: false,
             wrote: false,
             original_target: None,
             response_fields: None,
@@ -46,6 +55,11 @@ impl Decision {
         }
     }
 
+    /// Whether [`Policy::screen_response`](super::Policy::screen_response) has anything to do.
+    pub fn has_response_rules(&self) -> bool {
+        self.response_fields.is_some()
+    }
+
     /// Call it after `Policy::finish`, whose rules may replace `Set-Cookie`.
     pub fn set_sticky_cookie(
         &self,
@@ -58,12 +72,12 @@ impl Decision {
     }
 }
 
+/// Where a response comes from.
 #[derive(Debug)]
-pub enum Verdict {
-    Forward(Forward),
-    /// A route's `redirect` or `respond`.
+pub enum Origin {
+    Pool(Forward),
+    /// A route's `redirect` or `respond`, or a refusal.
     Reply(Reply),
-    Refuse(Failure, Reply),
 }
 
 /// Where work goes, and under which limits.
@@ -76,15 +90,14 @@ pub struct Forward {
     pub stream_idle: Option<Duration>,
     /// A `Content-Length` is already known to be within it.
     pub max_body: Option<u64>,
+    /// The content type is gRPC's, so a failure is told as a gRPC status.
     pub grpc: bool,
     pub(super) response: Option<Option<Duration>>,
 }
 
 impl Forward {
-    /// A gRPC stream may rightly be silent before its head, so it has only its deadline.
     pub fn response_timeout(&self, pool: &Pool) -> Option<Duration> {
-        let timeout = self.response.unwrap_or(pool.timeouts.response);
-        timeout.filter(|_| !self.grpc)
+        self.response.unwrap_or(pool.timeouts.response)
     }
 
     /// Tells a gRPC backend how much time is left. Call it before each attempt.

@@ -1,9 +1,10 @@
 //! The serving code's decision with its reasons, and no change of state.
 
 use std::net::IpAddr;
+use std::ops::ControlFlow;
 use std::time::SystemTime;
 
-use super::{ClientInfo, Forward, Mismatch, Policy, Reply, Verdict, extract};
+use super::{ClientInfo, Forward, Mismatch, Origin, Policy, Reply, StepContext, extract};
 use crate::config::{Action, Share};
 use crate::failure::Failure;
 use crate::message::Request;
@@ -32,33 +33,48 @@ pub enum Outcome {
 }
 
 impl Policy {
-    /// Rewrites `request` as [`Policy::decide`] would. Rate limits are not consulted.
+    /// Rewrites `request` as serving it would. Rate limits are not consulted.
     pub fn explain(
         &self,
         request: &mut Request,
         client: &ClientInfo,
         now: SystemTime,
     ) -> Explanation {
-        let (mut decision, routed) = self.begin(request, client);
-        let (index, client_ip) = (decision.route, decision.client_ip);
-        let routes = &self.settings.routes;
+        let (mut decision, routed) = self.route(request, client);
+        let (index, client_ip, mut steps) = (decision.route, decision.client_ip, decision.steps);
         let passed_over = match routed {
-            Ok(()) => self.router.mismatches(&routes[..index], request),
+            Ok(()) => self
+                .router
+                .mismatches(&self.settings.routes[..index], request),
             Err(_) => Vec::new(),
         };
-        let route = routes.get(index);
-        let primary = self.primary(route, request, &mut decision, || now);
-        let outcome = match routed.err().or_else(|| self.check_length(route, request)) {
-            Some(failure) => Outcome::Refuse(failure),
-            None => match self.act(decision, request, client, Time::ZERO, || now, |_, _| 0) {
-                (_, Verdict::Forward(forward)) if primary.is_some() => Outcome::AfterWrite(forward),
-                (_, Verdict::Forward(forward)) => self.describe(index, forward),
-                (decision, Verdict::Reply(mut reply)) => {
-                    self.finish(&decision, &mut reply.response, || now);
-                    Outcome::Reply(reply)
-                }
-                (_, Verdict::Refuse(failure, _)) => Outcome::Refuse(failure),
+        let mut context = StepContext {
+            request,
+            decision: &mut decision,
+            client,
+            now: Time::ZERO,
+            wall_clock: &|| now,
+            is_usable: &|_| true,
+            dry_run: true,
+        };
+        let origin = match routed {
+            Err(failure) => Origin::Reply(Reply::failure(failure, false)),
+            Ok(()) => match steps.try_for_each(|step| self.run_step(step, &mut context)) {
+                ControlFlow::Break(reply) => Origin::Reply(reply),
+                ControlFlow::Continue(()) => self.origin(&decision, request, client, Time::ZERO),
             },
+        };
+        let outcome = match origin {
+            Origin::Pool(forward) if decision.follows_write => Outcome::AfterWrite(forward),
+            Origin::Pool(forward) => self.describe(index, forward),
+            Origin::Reply(Reply {
+                failure: Some(failure),
+                ..
+            }) => Outcome::Refuse(failure),
+            Origin::Reply(mut reply) => {
+                self.finish(&decision, &mut reply.response, || now);
+                Outcome::Reply(reply)
+            }
         };
         Explanation {
             route: index,
@@ -73,12 +89,13 @@ impl Policy {
         let host = server_name.map(|name| extract::fold_host(name.as_bytes()));
         let index = self.router.route_stream(host.as_deref());
         let route = self.settings.routes.get(index);
+        let side = self.splits.pool(route, index, &|_| true, true);
         Explanation {
             route: index,
             passed_over: vec![Mismatch::Host; index],
             client_ip,
-            outcome: match self.pool(index, |_, _| 0) {
-                Ok(pool) => self.describe(index, self.forward(route, pool, Time::ZERO)),
+            outcome: match self.forward(route, side.or(self.fixed_pool(route)), Time::ZERO) {
+                Ok(forward) => self.describe(index, forward),
                 Err(failure) => Outcome::Refuse(failure),
             },
         }

@@ -3,20 +3,24 @@
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
+use smallvec::SmallVec;
 
-use super::path;
+use super::{cookies, path};
 use crate::config::{Key, Pool, StickyBy};
 use crate::failure::{Failure, Reason};
 use crate::message::{Name, Request};
 
 type Value<'r> = Option<Cow<'r, [u8]>>;
+pub type KeyValues<'r> = SmallVec<[Cow<'r, [u8]>; 1]>;
 
 /// What the pool hashes the request by, and what it sticks by.
 #[inline]
 pub fn balancing_keys<'r>(pool: &Pool, request: &'r Request) -> (Value<'r>, Value<'r>) {
     let sticky = pool.sticky.as_ref().and_then(|sticky| match &sticky.by {
         StickyBy::Table(by) => key(by, request),
-        StickyBy::Cookie { name, .. } => cookie(request, name).map(Cow::from),
+        StickyBy::Cookie { name, .. } => {
+            cookie(request, name).map(|value| cookies::sticky_token(value, pool).into())
+        }
     });
     (key(&pool.hash_key, request), sticky)
 }
@@ -34,17 +38,45 @@ pub fn key<'r>(key: &Key, request: &'r Request) -> Value<'r> {
     value.filter(|value| !value.is_empty())
 }
 
+/// Every value that a backend may take for the key, without the empty ones. Backends differ on
+/// which of a repeated key counts, on the spelling of a field's name, and on decoding cookies.
+pub fn key_values<'r>(key: &Key, request: &'r Request) -> KeyValues<'r> {
+    let mut values: KeyValues = match key {
+        Key::ClientIp | Key::Host | Key::Path => self::key(key, request).into_iter().collect(),
+        Key::Header(name) => {
+            (request.fields.any_spelling(name.as_bytes()).map(Cow::from)).collect()
+        }
+        Key::Cookie(name) => cookies(request, name).map(decode_cookie).collect(),
+        Key::Query(name) => parameters(request, name).collect(),
+    };
+    values.retain(|value| !value.is_empty());
+    values.sort_unstable();
+    values.dedup();
+    values
+}
+
+fn decode_cookie(value: &[u8]) -> Cow<'_, [u8]> {
+    match value {
+        [b'"', quoted @ .., b'"'] => percent_decode(quoted).into(),
+        _ => percent_decode(value).into(),
+    }
+}
+
 /// The first cookie of that name, which a browser makes the most specific one.
 pub fn cookie<'r>(request: &'r Request, name: &str) -> Option<&'r [u8]> {
-    let mut pairs = request.fields.all(Name::Cookie).flat_map(|field| {
+    cookies(request, name).next()
+}
+
+fn cookies<'r>(request: &'r Request, name: &str) -> impl Iterator<Item = &'r [u8]> {
+    let pairs = request.fields.all(Name::Cookie).flat_map(|field| {
         let starts = memchr::memchr_iter(b';', field).map(|at| at + 1);
         [0].into_iter().chain(starts).map(|start| &field[start..])
     });
-    let rest = pairs.find_map(|pair| {
+    pairs.filter_map(move |pair| {
         let after_name = pair.trim_ascii_start().strip_prefix(name.as_bytes())?;
-        after_name.trim_ascii_start().strip_prefix(b"=")
-    })?;
-    Some(split_at_first(b';', rest).0.trim_ascii())
+        let rest = after_name.trim_ascii_start().strip_prefix(b"=")?;
+        Some(split_at_first(b';', rest).0.trim_ascii())
+    })
 }
 
 /// The decoded values of a query parameter. `?name` alone has the empty value.

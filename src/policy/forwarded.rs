@@ -3,13 +3,12 @@
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
 
-use http::Method;
 use ipnet::IpNet;
 use rand::Rng;
 use smallvec::SmallVec;
 
 use super::Decision;
-use crate::message::{Fields, Name, Request};
+use crate::message::{Fields, Name, same_variable};
 
 /// Carries the subject of a verified client certificate. No peer's own is ever passed on.
 pub const CLIENT_SUBJECT: &str = "X-Client-Subject";
@@ -34,6 +33,15 @@ impl ClientInfo {
             tls: false,
             subject: None,
         }
+    }
+}
+
+/// One number for all the addresses of one client. On IPv6 it has a whole /64 to pick from.
+pub fn subscriber(ip: IpAddr) -> u64 {
+    match ip.to_canonical() {
+        // No /64 this low is ever assigned.
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => (ip.to_bits() >> 64) as u64,
     }
 }
 
@@ -128,33 +136,14 @@ fn spells_claim(name: &[u8]) -> bool {
         || spells(name, CLIENT_SUBJECT)
 }
 
-/// Takes one from `Max-Forwards`, or tells that none is left (RFC 9110 section 7.6.2).
-pub(super) fn count_hop(request: &mut Request) -> bool {
-    const NAME: &[u8] = b"Max-Forwards";
-    if !matches!(request.method, Method::OPTIONS | Method::TRACE) {
-        return true;
-    }
-    let fields = &mut request.fields;
-    let stated = fields.named(NAME).next();
-    let Some(hops) = stated.and_then(|text| str::from_utf8(text).ok()?.parse::<u64>().ok()) else {
-        return true;
-    };
-    if let Some(left) = hops.checked_sub(1) {
-        fields.retain(|name| !name.eq_ignore_ascii_case(NAME));
-        fields.push(NAME, itoa::Buffer::new().format(left).as_bytes());
-    }
-    hops > 0
-}
-
 /// A trusted proxy vouches for the usual spellings, and passes on the others unread.
 fn may_be_relayed(name: &[u8]) -> bool {
-    !name.contains(&b'_') && !spells(name, CLIENT_SUBJECT)
+    let is_usual = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'-';
+    name.iter().all(is_usual) && !spells(name, CLIENT_SUBJECT)
 }
 
-/// CGI and its heirs (WSGI, Rack, PHP) cannot tell `_` from `-` in a name.
 fn spells(name: &[u8], usual: &str) -> bool {
-    let same = |(a, b): (&u8, u8)| a.eq_ignore_ascii_case(&b) || (*a, b) == (b'_', b'-');
-    name.len() == usual.len() && name.iter().zip(usual.bytes()).all(same)
+    same_variable(name, usual.as_bytes())
 }
 
 /// Whatever a field cannot hold is written `\XX`, as RFC 4514 allows.
@@ -214,7 +203,8 @@ static HEX: [[u8; 2]; 256] = {
     table
 };
 
-pub(super) fn ensure_request_id(fields: &mut Fields, rng: &mut impl Rng) {
+/// Gives the request an `X-Request-Id`, unless it has one.
+pub fn ensure_request_id(fields: &mut Fields, rng: &mut impl Rng) {
     if fields.get(Name::XRequestId).is_none_or(<[u8]>::is_empty) {
         let random = u128::from(rng.next_u64()) << 64 | u128::from(rng.next_u64());
         let id = random.to_le_bytes().map(|byte| HEX[usize::from(byte)]);

@@ -1,8 +1,11 @@
-//! `grpc-timeout`: at most eight digits, and a unit.
+//! What makes a request a gRPC call, and its `grpc-timeout`: at most eight digits, and a unit.
 
 use std::time::Duration;
 
-use crate::message::{Fields, Name};
+use http::{Method, Version};
+
+use crate::config::{BackendProtocol, Pool};
+use crate::message::{Fields, Name, Request};
 
 const LARGEST_COUNT: u128 = 99_999_999;
 
@@ -15,6 +18,23 @@ const UNITS: [(u8, Duration); 6] = [
     (b'M', Duration::from_secs(60)),
     (b'H', Duration::from_secs(3600)),
 ];
+
+/// Whether this is a call, in which either side may rightly be silent for long. The content type
+/// alone, which any client can send, does not make it one: the whole path must carry trailers.
+pub fn is_grpc_call(request: &Request, pool: &Pool) -> bool {
+    pool.protocol == BackendProtocol::Http2
+        && request.method == Method::POST
+        && request.is_grpc()
+        && (request.version >= Version::HTTP_2 || request.fields.get(Name::Te).is_some())
+}
+
+/// The code in a response's head or trailers.
+pub fn grpc_status(fields: &Fields) -> Option<u32> {
+    str::from_utf8(fields.named(b"grpc-status").next()?)
+        .ok()?
+        .parse()
+        .ok()
+}
 
 /// A malformed timeout is left for the backend to judge.
 pub(super) fn timeout(fields: &Fields) -> Option<Duration> {

@@ -34,6 +34,15 @@ pub fn normalise(path: &[u8]) -> Cow<'_, [u8]> {
     NORMAL.of(path).into()
 }
 
+/// As [`normalise`], for a backend that takes `\` for a slash and drops `;parameters`.
+pub(super) fn normalise_leniently(path: &[u8]) -> Vec<u8> {
+    Reading {
+        lenient: true,
+        ..NORMAL
+    }
+    .of(path)
+}
+
 /// Whether every reading of the path is the path itself.
 pub(super) fn is_plain(path: &[u8]) -> bool {
     let (Some(b'/'), Some(rest)) = (path.first(), path.get(1..)) else {

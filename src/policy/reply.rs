@@ -3,28 +3,30 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, StatusCode};
+use http::StatusCode;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::cookies::write_seconds;
 use crate::failure::{Failure, Reason, Side};
-use crate::message::{Body, Fields, Name, Request, Response};
+use crate::message::{Body, Fields, Name, Response};
 
 /// A whole response. Its fields give the body's length; after `HEAD`, the caller leaves it out.
 #[derive(Debug)]
 pub struct Reply {
     pub response: Response,
     pub body: Bytes,
+    /// What the reply reports, unless it is one that the settings ask for.
+    pub failure: Option<Failure>,
 }
 
 impl Reply {
     /// For gRPC this is a head alone, which must end the stream.
-    pub fn failure(failure: &Failure, grpc: bool) -> Reply {
+    pub fn failure(failure: Failure, grpc: bool) -> Reply {
         Reply::failure_for(failure, grpc, Duration::from_secs(1))
     }
 
     /// `wait` is the `Retry-After` of those reasons that have one.
-    pub(super) fn failure_for(failure: &Failure, grpc: bool, wait: Duration) -> Reply {
+    pub(super) fn failure_for(failure: Failure, grpc: bool, wait: Duration) -> Reply {
         let reason = failure.reason;
         let (_, error, grpc_status, summary) = wording(reason);
         // Only a client's own fault is described in full: other causes can name backends.
@@ -34,7 +36,10 @@ impl Reply {
         };
         let line = [reason.name(), ": ", &text.replace(char::is_control, " ")].concat();
         let mut reply = match grpc {
-            true => Reply::grpc(grpc_status, &line),
+            true => Reply::grpc(
+                failure.reset.map_or(grpc_status, grpc_status_of_reset),
+                &line,
+            ),
             false => Reply::text(status(reason), (line + "\n").into()),
         };
         let fields = &mut reply.response.fields;
@@ -57,6 +62,7 @@ impl Reply {
             write_seconds(&mut seconds, wait);
             fields.push(b"Retry-After", &seconds);
         }
+        reply.failure = Some(failure);
         reply
     }
 
@@ -71,16 +77,11 @@ impl Reply {
             fields.add(Name::ContentLength, digits.format(body.len()).as_bytes());
             response.body = Body::Sized(body.len() as u64);
         }
-        Reply { response, body }
-    }
-
-    /// To an `OPTIONS` or `TRACE` that may go no further. A trace would echo credentials.
-    pub(super) fn last_hop(request: &Request) -> Reply {
-        let status = match request.method {
-            Method::OPTIONS => StatusCode::NO_CONTENT,
-            _ => StatusCode::NOT_IMPLEMENTED,
-        };
-        Reply::text(status, Bytes::new())
+        Reply {
+            response,
+            body,
+            failure: None,
+        }
     }
 
     pub(super) fn redirect(status: StatusCode, location: &[u8]) -> Reply {
@@ -92,20 +93,29 @@ impl Reply {
     fn grpc(status: &str, message: &str) -> Reply {
         const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
         let message: String = utf8_percent_encode(message, ESCAPED).collect();
-        let mut fields = Fields::new();
+        let mut reply = Reply::text(StatusCode::OK, Bytes::new());
+        let fields = &mut reply.response.fields;
         fields.add(Name::ContentType, b"application/grpc");
         fields.push(b"grpc-status", status.as_bytes());
         fields.push(b"grpc-message", message.as_bytes());
-        Reply {
-            response: Response::new(StatusCode::OK, fields),
-            body: Bytes::new(),
-        }
+        reply
     }
 }
 
 /// `client_gone` gets no reply; its 499 is for logs and metrics, as in nginx.
 pub fn status(reason: Reason) -> StatusCode {
     StatusCode::from_u16(wording(reason).0).unwrap_or(StatusCode::BAD_GATEWAY)
+}
+
+/// What a gRPC client would make of an HTTP/2 error code, by gRPC's own mapping.
+fn grpc_status_of_reset(code: u32) -> &'static str {
+    match h2::Reason::from(code) {
+        h2::Reason::CANCEL => "1",
+        h2::Reason::INADEQUATE_SECURITY => "7",
+        h2::Reason::ENHANCE_YOUR_CALM => "8",
+        h2::Reason::REFUSED_STREAM => "14",
+        _ => "13",
+    }
 }
 
 /// The status, the error type of RFC 9209, the `grpc-status`, and what a client is told.

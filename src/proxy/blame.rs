@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::failure::{Failure, Reason};
+use crate::failure::{Failure, Reason, Side};
 use crate::wire::TransportError;
 
 pub fn client(error: TransportError) -> Failure {
@@ -14,25 +14,42 @@ pub fn client(error: TransportError) -> Failure {
         TransportError::Malformed(_) => Reason::BadRequest,
         TransportError::HeadTooLarge(_) => Reason::HeadersTooLarge,
         TransportError::BodyTooLarge => Reason::BodyTooLarge,
+        TransportError::OutOfMemory => Reason::LocalResources,
     };
     Failure::new(reason, cause(error))
 }
 
 pub fn backend(error: TransportError) -> Failure {
-    let reason = match error {
-        TransportError::Closed
-        | TransportError::Io(_)
-        | TransportError::Refused
-        | TransportError::Reset(_) => Reason::BackendClosed,
-        TransportError::Malformed(_)
-        | TransportError::HeadTooLarge(_)
-        | TransportError::BodyTooLarge => Reason::BadResponse,
-    };
-    Failure::new(reason, cause(error))
+    use TransportError::*;
+    match error {
+        Closed | Io(_) | Refused => Failure::new(Reason::BackendClosed, cause(error)),
+        Malformed(_) | HeadTooLarge(_) | BodyTooLarge => {
+            Failure::new(Reason::BadResponse, cause(error))
+        }
+        OutOfMemory => Failure::new(Reason::LocalResources, cause(error)),
+        Reset(code) => Failure {
+            // The application has chosen to end this one call.
+            side: if code == h2::Reason::CANCEL {
+                Side::Proxy
+            } else {
+                Side::Backend
+            },
+            reset: Some(code.into()),
+            ..Failure::new(Reason::BackendClosed, cause(error))
+        },
+    }
 }
 
-pub fn hung_up() -> Failure {
-    client(TransportError::Closed)
+/// Of work on a backend that `close_on_down` has cut off.
+pub fn cut_off() -> Failure {
+    let cause = "probes marked the backend down, and close_on_down is set";
+    Failure::new(Reason::BackendClosed, cause).blameless()
+}
+
+/// Of work that was ended to make room.
+pub fn evicted() -> Failure {
+    let cause = "it had stalled while memory, descriptors or connections were short";
+    Failure::new(Reason::LocalResources, cause)
 }
 
 pub fn late_head() -> Failure {

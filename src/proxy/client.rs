@@ -1,23 +1,26 @@
 //! A client's connection: who it is, and what it says before its first request or byte.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::{Poll, ready};
 
 use rustls::server::UnbufferedServerConnection;
 
 use super::{FrontendSnapshot, Permit, WorkerFrontend, blame};
+use crate::balance::BackendId;
 use crate::failure::{Failure, Reason};
 use crate::net::client_hello::{self, Hello};
 use crate::net::proxy_protocol::{self, Addresses, Parsed};
 use crate::net::{Stream, Timer, TlsSession, tls};
 use crate::policy;
 use crate::time::Time;
+use crate::upstream::{Connections, Key, Owner};
 use crate::wire::TransportError;
 
+/// What all of the requests on one connection have in common.
 pub struct ClientConnection {
     pub frontend: Rc<WorkerFrontend>,
     pub client: policy::ClientInfo,
@@ -26,7 +29,14 @@ pub struct ClientConnection {
     local: Option<Box<SocketAddr>>,
     /// When it connected, or last finished an exchange.
     pub active_at: Cell<Time>,
+    own_connections: OnceCell<Box<OwnConnections>>,
     _permit: Permit,
+}
+
+/// Where the backend connections are kept that no other client may use.
+struct OwnConnections {
+    owner: u64,
+    kept_in: RefCell<Vec<(Weak<Connections>, Key)>>,
 }
 
 /// Why a connection ended before it was served.
@@ -56,6 +66,7 @@ impl ClientConnection {
             peer_port: peer.port(),
             local: None,
             active_at: Cell::new(now),
+            own_connections: OnceCell::new(),
             _permit: permit,
         }
     }
@@ -83,6 +94,37 @@ impl ClientConnection {
             source,
             destination: **self.local.as_ref()?,
         })
+    }
+
+    /// The number that stands for this connection in an [`Owner`].
+    pub fn owner(&self) -> u64 {
+        self.own_connections().owner
+    }
+
+    fn own_connections(&self) -> &OwnConnections {
+        self.own_connections.get_or_init(|| {
+            Box::new(OwnConnections {
+                owner: self.frontend.new_owner(),
+                kept_in: RefCell::default(),
+            })
+        })
+    }
+
+    /// Has what `connections` keeps under `key` closed when this connection ends.
+    pub fn own(&self, connections: &Rc<Connections>, key: Key) {
+        let mut kept_in = self.own_connections().kept_in.borrow_mut();
+        kept_in.retain(|(it, other)| !(it.as_ptr() == Rc::as_ptr(connections) && *other == key));
+        kept_in.push((Rc::downgrade(connections), key));
+    }
+
+    /// The backend that this client last logged a connection in to, of those in `connections`.
+    #[inline]
+    pub fn logged_in_to(&self, connections: &Rc<Connections>) -> Option<BackendId> {
+        let kept_in = self.own_connections.get()?.kept_in.borrow();
+        let login = kept_in.iter().rfind(|(it, key)| {
+            it.as_ptr() == Rc::as_ptr(connections) && matches!(key.owner, Owner::LoggedIn(_))
+        });
+        login.map(|(_, key)| key.backend)
     }
 
     /// Reads the PROXY header and makes the TLS handshake, where the frontend has them. Gives the
@@ -196,6 +238,10 @@ impl ClientConnection {
 impl Drop for ClientConnection {
     fn drop(&mut self) {
         self.frontend.snapshot().counters.connection_closed();
+        let own = self.own_connections.take();
+        for (connections, key) in own.into_iter().flat_map(|own| own.kept_in.take()) {
+            connections.upgrade().inspect(|it| it.forget(&key));
+        }
     }
 }
 

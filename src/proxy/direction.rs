@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::blame;
-use crate::balance::Lease;
+use super::tasks::TaskHandle;
 use crate::failure::{Failure, Reason};
 use crate::net::{Timer, clock};
 use crate::time::Time;
@@ -65,6 +65,13 @@ impl Direction {
         result.map_err(|error| (self.pump.at(), error))
     }
 
+    /// Moves nothing more, and waits for nobody.
+    pub fn abandon(&mut self) {
+        if self.state == State::Running {
+            self.state = State::Failed;
+        }
+    }
+
     pub fn waits_for(&self, end: End) -> bool {
         self.state == State::Running && self.pump.at() == end
     }
@@ -78,10 +85,10 @@ impl Direction {
         self.pump.moved()
     }
 
-    /// When the wait for `end`, if there is one, has lasted `limit`.
-    pub fn stalls_at(&self, end: End, limit: Option<Duration>) -> Time {
+    /// Since when it has waited for `end` with no byte moving. `NEVER` if it does not wait for it.
+    pub fn stalled_since(&self, end: End) -> Time {
         if self.waits_for(end) {
-            self.last_progress.deadline(limit)
+            self.last_progress
         } else {
             Time::NEVER
         }
@@ -103,21 +110,30 @@ pub enum Timeout {
 }
 
 impl Timeout {
-    /// Ready with the first of `timeouts` that has passed, or when probes have cut the backend off.
-    pub fn poll_first<const N: usize>(
+    /// Ready with the first timeout that passes, or once the task is evicted for having stalled.
+    ///
+    /// `stalls` say since when a peer has been waited for, each under the `stall` timeout, and
+    /// `deadlines` when the other timeouts run out.
+    #[inline]
+    pub fn poll_first<const STALLS: usize, const DEADLINES: usize>(
         cx: &mut Context<'_>,
-        timer: &mut Timer,
-        lease: &Lease,
-        timeouts: [(Time, Timeout); N],
+        (timer, task): (&mut Timer, &TaskHandle),
+        (stalls, stall): ([(Time, Timeout); STALLS], Option<Duration>),
+        deadlines: [(Time, Timeout); DEADLINES],
     ) -> Poll<Failure> {
-        if lease.is_cut() {
-            let cause = "probes marked the backend down, and close_on_down is set";
-            return Poll::Ready(Failure::new(Reason::BackendClosed, cause).blameless());
+        let earlier = |one: (Time, Timeout), other: (Time, Timeout)| {
+            if other.0 < one.0 { other } else { one }
+        };
+        let (since, stalled) = stalls
+            .into_iter()
+            .fold((Time::NEVER, Timeout::Deadline), earlier);
+        if task.is_evicted_if_stalled(since) {
+            return Poll::Ready(blame::evicted());
         }
-        match timeouts.into_iter().min_by_key(|&(time, _)| time) {
-            Some((time, timeout)) => timer.poll(cx, time).map(|()| timeout.failure()),
-            None => Poll::Pending,
-        }
+        let (time, timeout) = deadlines
+            .into_iter()
+            .fold((since.deadline(stall), stalled), earlier);
+        timer.poll(cx, time).map(|()| timeout.failure())
     }
 
     pub fn failure(self) -> Failure {

@@ -4,7 +4,7 @@
 //! counting write no memory that another core has.
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +12,9 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 
 use super::client::ClientConnection;
+use super::overload::{Resource, Usage, Verdict};
 use super::record::RequestRecord;
-use super::tasks::TaskHandle;
+use super::tasks::{Kind, TaskHandle};
 use super::worker::WorkerShared;
 use super::{FrontendPlan, Permit, PoolPlan, http, tcp};
 use crate::balance::Handle;
@@ -24,30 +25,35 @@ use crate::telemetry::{AccessWriter, FrontendCounters, PoolCounters};
 use crate::time::Time;
 use crate::upstream::Connections;
 
-/// How long an idle client of a closing site has to send a last request. To close on it at once
+/// How long an idle client of a closing frontend has to send a last request. To close on it at once
 /// would fail a request that is already on its way.
 const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
-/// Outlasts reloads.
+/// One frontend's state on one worker: its current settings, and whether it is closing. Kept across
+/// reloads.
 pub struct WorkerFrontend {
     shared: Rc<WorkerShared>,
     snapshot: RefCell<Rc<FrontendSnapshot>>,
     closing_since: Cell<Time>,
 }
 
-/// One version of the settings. Work keeps the view that it began with.
+/// One version of a frontend's settings, with this worker's counters and pools. A request keeps the
+/// snapshot that it began with.
 pub struct FrontendSnapshot {
     pub plan: Arc<FrontendPlan>,
     pub counters: FrontendCounters,
-    upstreams: Rc<[WorkerPool]>,
+    pools: Rc<[WorkerPool]>,
     pub(super) needs_local_address: bool,
 }
 
+/// One version of a pool's settings, with this worker's handle on it and its kept connections.
 pub struct WorkerPool {
     pub plan: Arc<PoolPlan>,
     pub handle: Handle,
     pub counters: PoolCounters,
     pub(super) connections: Rc<Connections>,
+    /// Another pool issues a sticky cookie of the same name.
+    pub(super) shares_cookie: bool,
 }
 
 impl WorkerFrontend {
@@ -94,13 +100,32 @@ impl WorkerFrontend {
         self.closing_since.get() != Time::NEVER
     }
 
-    /// When a client that has been idle since then is let go because the site is closing.
+    /// When a client that has been idle since then is let go because the frontend is closing.
     pub(super) fn close_deadline(&self, idle_since: Time) -> Time {
         self.closing_since.get().max(idle_since) + CLOSE_GRACE
     }
 
-    pub(super) fn register(&self) -> TaskHandle {
-        self.shared.tasks.register()
+    pub(super) fn register(&self, kind: Kind, client: IpAddr, usage: Usage) -> TaskHandle {
+        let frontend = self.snapshot.borrow().plan.connections.id();
+        self.shared.tasks.register(kind, frontend, client, usage)
+    }
+
+    /// Whether `client` may begin work that takes more of `resource`.
+    #[inline]
+    pub(super) fn verdict(&self, resource: Resource, client: IpAddr) -> Verdict {
+        self.shared.tasks.verdict(resource, client)
+    }
+
+    /// The first resource that does not admit new work of `client`'s at once, and its verdict.
+    #[inline]
+    pub fn shortage(&self, client: IpAddr) -> Option<(Resource, Verdict)> {
+        let verdicts = Resource::ALL.map(|resource| (resource, self.verdict(resource, client)));
+        verdicts.into_iter().find(|it| it.1 != Verdict::Admit)
+    }
+
+    /// A number that no other client connection of this worker has.
+    pub(super) fn new_owner(&self) -> u64 {
+        self.shared.owners.replace(self.shared.owners.get() + 1)
     }
 
     pub(super) fn rng(&self) -> RefMut<'_, SmallRng> {
@@ -113,31 +138,43 @@ impl WorkerFrontend {
 }
 
 impl FrontendSnapshot {
-    pub(super) fn new(
-        plan: Arc<FrontendPlan>,
-        upstreams: Rc<[WorkerPool]>,
-    ) -> Rc<FrontendSnapshot> {
+    pub(super) fn new(plan: Arc<FrontendPlan>, pools: Rc<[WorkerPool]>) -> Rc<FrontendSnapshot> {
         let announces = |upstream: &WorkerPool| upstream.plan.settings.proxy_protocol.is_some();
         Rc::new(FrontendSnapshot {
-            needs_local_address: plan.policy.needs_local_port() || upstreams.iter().any(announces),
+            needs_local_address: plan.policy.needs_local_port() || pools.iter().any(announces),
             counters: plan.metrics.counters(),
             plan,
-            upstreams,
+            pools,
         })
     }
 
-    pub fn upstream(&self, pool: PoolId) -> &WorkerPool {
-        &self.upstreams[pool.0]
+    pub fn pool(&self, pool: PoolId) -> &WorkerPool {
+        &self.pools[pool.0]
+    }
+
+    /// Whether the pool has a backend to send work to.
+    pub(super) fn is_usable(&self, pool: PoolId) -> bool {
+        self.pool(pool).handle.has_usable_backend()
+    }
+
+    /// Closes this worker's backend connections that are not in use.
+    pub(super) fn close_idle_connections(&self) {
+        (self.pools.iter()).for_each(|pool| pool.connections.close_idle());
     }
 }
 
 impl WorkerPool {
-    pub(super) fn new(plan: Arc<PoolPlan>, connections: Rc<Connections>) -> WorkerPool {
+    pub(super) fn new(
+        plan: Arc<PoolPlan>,
+        connections: Rc<Connections>,
+        shares_cookie: bool,
+    ) -> WorkerPool {
         WorkerPool {
             handle: plan.balance.handle(),
             counters: plan.metrics.counters(),
             plan,
             connections,
+            shares_cookie,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::{FrontendSnapshot, WorkerFrontend};
+use super::{FrontendSnapshot, WorkerFrontend, WorkerPool};
 use crate::balance::Backend;
 use crate::config::{PoolId, Route};
 use crate::failure::Failure;
@@ -47,6 +47,11 @@ impl RequestRecord {
         }
     }
 
+    pub fn count_retry(&mut self, pool: &WorkerPool) {
+        self.retries += 1;
+        pool.counters.retry();
+    }
+
     /// Counts the work and logs it. Gives the time at which it ended.
     pub fn close(
         &self,
@@ -57,7 +62,7 @@ impl RequestRecord {
     ) -> Time {
         let now = clock::now();
         let total = now.since(self.opened);
-        let pool = self.pool.map(|pool| &snapshot.upstream(pool).plan);
+        let pool = self.pool.map(|pool| &snapshot.pool(pool).plan);
         if request.is_some() || self.status.is_some() {
             snapshot.counters.request(self.route, self.status, total);
         }

@@ -1,64 +1,287 @@
-//! A worker's connections and streams, so that all can be woken, and waited for.
+//! A worker's connections, streams and flows: whose each is, what it holds and what it is doing.
+//!
+//! Each task keeps its own entry up to date. The entries are added up by client only while the
+//! budget is short, so at other times a task pays for a few stores and no lookup.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
+use std::net::IpAddr;
+use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
+use foldhash::HashMap;
 use slab::Slab;
 use tokio::sync::Notify;
 
+use super::overload::{self, Activity, Resource, TaskReport, Usage, Verdict};
+use crate::net::budget::Charge;
+use crate::policy::subscriber;
+use crate::time::Time;
+
 #[derive(Default)]
 pub struct TaskRegistry {
-    wakers: RefCell<Slab<Waker>>,
+    table: RefCell<Table>,
     emptied: Notify,
 }
 
-impl TaskRegistry {
-    /// Call it before spawning, so that a task counts before it has first run.
-    pub fn register(self: &Rc<Self>) -> TaskHandle {
-        let key = self.wakers.borrow_mut().insert(Waker::noop().clone());
-        TaskHandle {
-            tasks: self.clone(),
+#[derive(Default)]
+struct Table {
+    entries: Slab<Entry>,
+    /// Made when a verdict needs it, and kept exact until it is dropped.
+    ledger: Option<Ledger>,
+}
+
+/// Small, as every idle connection has one.
+struct Entry {
+    waker: Waker,
+    client: u64,
+    since: Time,
+    memory: Charge,
+    frontend: u32,
+    descriptors: u8,
+    kind: Kind,
+    activity: Activity,
+    evicted: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Connection,
+    Stream,
+    Flow,
+}
+
+/// What each client holds on this worker, without its idle connections.
+#[derive(Default)]
+struct Ledger {
+    clients: HashMap<u64, Usage>,
+    heaviest: Usage,
+}
+
+impl Entry {
+    fn usage(&self) -> Usage {
+        Usage {
+            memory: self.memory.bytes(),
+            descriptors: self.descriptors.into(),
+        }
+    }
+
+    #[inline]
+    fn hold(&mut self, more: Usage) {
+        let usage = more
+            + match self.kind {
+                Kind::Connection => Usage::CONNECTION,
+                Kind::Stream => Usage::STREAM,
+                Kind::Flow => Usage::SESSION,
+            };
+        self.memory.set(usage.memory);
+        self.descriptors = usage.descriptors as u8;
+    }
+
+    fn report(&self, worker: usize, key: usize) -> TaskReport {
+        TaskReport {
+            worker,
             key,
+            client: self.client,
+            frontend: (self.kind == Kind::Connection).then_some(self.frontend),
+            usage: self.usage(),
+            activity: self.activity,
+            since: self.since,
+        }
+    }
+}
+
+impl Ledger {
+    #[cold]
+    fn count(&mut self, entry: &Entry, change: fn(Usage, Usage) -> Usage) {
+        if entry.activity != Activity::Idle {
+            let held = self.clients.entry(entry.client).or_default();
+            *held = change(*held, entry.usage());
+            self.heaviest = Usage {
+                memory: self.heaviest.memory.max(held.memory),
+                descriptors: self.heaviest.descriptors.max(held.descriptors),
+            };
+        }
+    }
+}
+
+impl TaskRegistry {
+    /// Call it before spawning, so that a task counts before it has first run. `usage` is as for
+    /// [`TaskHandle::hold`].
+    pub fn register(
+        self: &Rc<Self>,
+        kind: Kind,
+        frontend: u32,
+        client: IpAddr,
+        usage: Usage,
+    ) -> TaskHandle {
+        let key = self.table.borrow_mut().entries.insert(Entry {
+            waker: Waker::noop().clone(),
+            client: subscriber(client),
+            since: Time::NEVER,
+            memory: Charge::default(),
+            frontend,
+            descriptors: 0,
+            kind,
+            activity: Activity::Busy,
+            evicted: false,
+        });
+        let registry = self.clone();
+        let handle = TaskHandle { registry, key };
+        handle.hold(usage);
+        handle
+    }
+
+    /// Whether `client` may begin work that takes more of `resource`.
+    #[inline]
+    pub fn verdict(&self, resource: Resource, client: IpAddr) -> Verdict {
+        match resource.is_short() {
+            true => self.judge(resource, subscriber(client)),
+            false => Verdict::Admit,
+        }
+    }
+
+    #[cold]
+    fn judge(&self, resource: Resource, client: u64) -> Verdict {
+        let Table { entries, ledger } = &mut *self.table.borrow_mut();
+        let ledger = ledger.get_or_insert_with(|| {
+            let mut ledger = Ledger::default();
+            (entries.iter()).for_each(|(_, entry)| ledger.count(entry, std::ops::Add::add));
+            ledger
+        });
+        let held = ledger.clients.get(&client).copied().unwrap_or_default();
+        overload::judge(
+            resource,
+            resource.gauge(),
+            held[resource],
+            ledger.heaviest[resource],
+        )
+    }
+
+    /// Call it now and then: the ledger forgets neither a client nor the heaviest load.
+    pub fn drop_ledger(&self) {
+        self.table.borrow_mut().ledger = None;
+    }
+
+    /// Every task that has not been evicted. `worker` goes into each report.
+    pub fn survey(&self, worker: usize) -> Vec<TaskReport> {
+        let entries = &self.table.borrow().entries;
+        let remaining = entries.iter().filter(|(_, entry)| !entry.evicted);
+        remaining.map(|(key, it)| it.report(worker, key)).collect()
+    }
+
+    /// Tells a task to end, unless it has changed since it was surveyed.
+    pub fn evict(&self, report: &TaskReport) {
+        let entries = &mut self.table.borrow_mut().entries;
+        if let Some(entry) = entries.get_mut(report.key)
+            && entry.report(report.worker, report.key) == *report
+        {
+            entry.evicted = true;
+            entry.waker.wake_by_ref();
         }
     }
 
     pub fn wake_all(&self) {
-        self.wakers
-            .borrow()
-            .iter()
-            .for_each(|(_, waker)| waker.wake_by_ref());
+        let entries = &self.table.borrow().entries;
+        entries.iter().for_each(|(_, it)| it.waker.wake_by_ref());
     }
 
     pub async fn emptied(&self) {
-        while !self.wakers.borrow().is_empty() {
+        while !self.table.borrow().entries.is_empty() {
             self.emptied.notified().await;
         }
     }
 }
 
+/// A task's own entry, which goes when this is dropped.
 pub struct TaskHandle {
-    tasks: Rc<TaskRegistry>,
+    registry: Rc<TaskRegistry>,
     key: usize,
 }
 
 impl TaskHandle {
     /// Makes the calling task the one that is woken.
-    pub fn take(&self) -> impl Future<Output = ()> {
+    pub fn attach(&self) -> impl Future<Output = ()> {
         poll_fn(|cx| {
-            self.tasks.wakers.borrow_mut()[self.key].clone_from(cx.waker());
+            let entries = &mut self.registry.table.borrow_mut().entries;
+            entries[self.key].waker.clone_from(cx.waker());
             Poll::Ready(())
         })
+    }
+
+    #[inline]
+    fn update<T>(&self, change: impl FnOnce(&mut Entry) -> T) -> T {
+        let Table { entries, ledger } = &mut *self.registry.table.borrow_mut();
+        let entry = &mut entries[self.key];
+        (ledger.iter_mut()).for_each(|ledger| ledger.count(entry, std::ops::Sub::sub));
+        let outcome = change(entry);
+        (ledger.iter_mut()).for_each(|ledger| ledger.count(entry, std::ops::Add::add));
+        outcome
+    }
+
+    /// Sets what the task holds beyond its own connection, stream or flow.
+    #[inline]
+    pub fn hold(&self, usage: Usage) {
+        self.update(|entry| entry.hold(usage));
+    }
+
+    /// The task is busy for `client` from now on, and holds `usage`.
+    #[inline]
+    pub fn begin(&self, client: IpAddr, usage: Usage) {
+        self.update(|entry| {
+            (entry.client, entry.evicted) = (subscriber(client), false);
+            (entry.activity, entry.since) = (Activity::Busy, Time::NEVER);
+            entry.hold(usage);
+        });
+    }
+
+    /// The task no longer waits for a peer.
+    pub fn set_busy(&self) {
+        self.is_evicted_if_stalled(Time::NEVER);
+    }
+
+    /// Notes what the task is doing, since when. True if it has been evicted while it did just that.
+    #[inline]
+    pub fn is_evicted_while(&self, activity: Activity, since: Time) -> bool {
+        self.update(|entry| {
+            entry.evicted &= (entry.activity, entry.since) == (activity, since);
+            (entry.activity, entry.since) = (activity, since);
+            entry.evicted
+        })
+    }
+
+    /// The same for a transfer, which is busy if `since` is `NEVER`.
+    #[inline]
+    pub fn is_evicted_if_stalled(&self, since: Time) -> bool {
+        match since {
+            Time::NEVER => self.is_evicted_while(Activity::Busy, since),
+            _ => self.is_evicted_while(Activity::Stalled, since),
+        }
+    }
+
+    /// Runs `work`, which waits for the client from `since` on. `None` if it is evicted meanwhile.
+    pub async fn awaiting_client<T>(
+        &self,
+        since: Time,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let mut work = pin!(work);
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Pending if self.is_evicted_if_stalled(since) => Poll::Ready(None),
+            polled => polled.map(Some),
+        })
+        .await
     }
 }
 
 impl Drop for TaskHandle {
     fn drop(&mut self) {
-        let mut wakers = self.tasks.wakers.borrow_mut();
-        wakers.remove(self.key);
-        if wakers.is_empty() {
-            self.tasks.emptied.notify_waiters();
+        let Table { entries, ledger } = &mut *self.registry.table.borrow_mut();
+        let entry = entries.remove(self.key);
+        (ledger.iter_mut()).for_each(|ledger| ledger.count(&entry, std::ops::Sub::sub));
+        if entries.is_empty() {
+            self.registry.emptied.notify_waiters();
         }
     }
 }

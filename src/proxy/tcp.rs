@@ -1,21 +1,26 @@
-//! A TCP session: greet the client, find it a backend, and relay until both sides have ended.
+//! A TCP session: read what the client says first, find it a backend, and relay until both sides have ended.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
-use super::FrontendSnapshot;
 use super::client::{ClientConnection, HandshakeError};
-use super::dispatch::{Dispatch, Keys, Waiter};
+use super::dispatch::{Dispatch, Keys, Work};
+use super::overload::{Resource, Usage};
 use super::record::RequestRecord;
+use super::tasks::{Kind, TaskHandle};
 use super::tunnel::Tunnel;
+use super::wait::Waiter;
+use super::{FrontendSnapshot, blame};
 use crate::balance::Lease;
 use crate::failure::{Failure, Reason, Side};
 use crate::net::{Stream, Timer, clock};
+use crate::time::Time;
 
 struct TcpSession {
     conn: ClientConnection,
     client: Stream,
     timer: Timer,
+    task: TaskHandle,
     record: RequestRecord,
 }
 
@@ -26,16 +31,21 @@ struct Relay {
 }
 
 pub fn spawn(conn: ClientConnection, client: Stream) {
-    let (task, snapshot) = (conn.frontend.register(), conn.frontend.snapshot());
+    let (task, snapshot) = (
+        conn.frontend
+            .register(Kind::Connection, conn.client.peer, Usage::default()),
+        conn.frontend.snapshot(),
+    );
     let record = RequestRecord::open(conn.client.peer, conn.active_at.get());
     let mut session = TcpSession {
         conn,
         client,
         timer: Timer::default(),
+        task,
         record,
     };
     tokio::task::spawn_local(async move {
-        task.take().await;
+        session.task.attach().await;
         // Boxed, so that a quiet session doesn't keep the memory that opening it took.
         let mut relay = match Box::pin(session.open(&snapshot)).await {
             Ok(relay) => relay,
@@ -51,7 +61,7 @@ pub fn spawn(conn: ClientConnection, client: Stream) {
             tunnel.poll(
                 cx,
                 (&mut session.client, backend),
-                &mut session.timer,
+                (&mut session.timer, &session.task),
                 lease,
             )
         });
@@ -66,58 +76,46 @@ impl TcpSession {
             conn,
             client,
             timer,
+            task,
             record,
         } = self;
         let policy = &snapshot.plan.policy;
-        let handshaken = conn
-            .handshake(snapshot, client, timer, policy.needs_server_name())
-            .await;
+        let handshake = conn.handshake(snapshot, client, timer, policy.needs_server_name());
+        let outcome = task.awaiting_client(record.opened, handshake).await;
         record.client = conn.client.peer;
-        let server_name = handshaken?;
+        let server_name = outcome.ok_or_else(blame::evicted)??;
         if snapshot.needs_local_address {
             conn.learn_local_address(client);
         }
         record.opened = clock::now();
-        let (route, forward) =
-            policy.decide_stream(server_name.as_deref(), record.client, record.opened);
+        task.begin(record.client, Usage::SESSION);
+        let is_usable = |pool| snapshot.is_usable(pool);
+        let (route, forward) = policy.route_stream(
+            server_name.as_deref(),
+            record.client,
+            record.opened,
+            &is_usable,
+        );
         record.route = Some(route);
         let forward = forward?;
 
-        let mut dispatch = Dispatch::new(conn, snapshot, &forward, record);
-        let mut waiter = Waiting { client, timer };
-        loop {
-            let mut lease = dispatch.lease(&mut waiter, Keys::default()).await?;
-            let (backend, connect_options) = (lease.backend(), dispatch.connect_options());
-            match dispatch
-                .connect(
-                    &mut waiter,
-                    backend,
-                    dispatch.dial(backend, &connect_options),
-                )
-                .await
-            {
-                Ok(backend) => {
-                    let (latency, now) = dispatch.answered();
-                    lease.succeeded(latency, now);
-                    let tunnel = Tunnel::new(
-                        now,
-                        snapshot.plan.settings.timeouts.stall,
-                        forward.stream_idle,
-                    );
-                    return Ok(Relay {
-                        backend,
-                        lease,
-                        tunnel,
-                    });
-                }
-                Err(failure) => {
-                    dispatch.report(&mut lease, &failure);
-                    if failure.side != Side::Backend || !dispatch.retry(&lease, false) {
-                        return Err(failure.into());
-                    }
-                }
-            }
+        let mut connecting = Connecting {
+            client,
+            timer,
+            deadline: forward.deadline,
+        };
+        if Resource::Memory.is_short() {
+            (connecting.wait_for_room(&conn.frontend, Resource::Memory, record.client)).await?;
         }
+        let now = record.opened;
+        let mut dispatch = Dispatch::new(conn, snapshot, &forward, record, now);
+        let (lease, (backend, now)) = dispatch.run(&mut connecting).await?;
+        let stall = snapshot.plan.settings.timeouts.stall;
+        Ok(Relay {
+            backend,
+            lease,
+            tunnel: Tunnel::new(now, stall, forward.stream_idle),
+        })
     }
 
     fn refuse(&mut self, snapshot: &FrontendSnapshot, failure: &Failure) {
@@ -141,21 +139,63 @@ impl TcpSession {
     }
 }
 
-struct Waiting<'a> {
+/// A session that has no backend yet.
+struct Connecting<'a> {
     client: &'a mut Stream,
     timer: &'a mut Timer,
+    deadline: Time,
 }
 
-impl Waiter for Waiting<'_> {
+impl Work for Connecting<'_> {
+    /// The connection, and when it was made.
+    type Answer = (Stream, Time);
+
+    fn waiter(&mut self) -> &mut impl Waiter {
+        self
+    }
+
+    fn keys(&self) -> Keys<'_> {
+        Keys::default()
+    }
+
+    async fn attempt(
+        &mut self,
+        dispatch: &mut Dispatch<'_>,
+        mut lease: Lease,
+    ) -> (Lease, Result<Self::Answer, Failure>) {
+        let (to, backend) = (dispatch.to, lease.backend());
+        let options = to.connect_options();
+        let connected = to.connect(self, backend, to.dial(backend, &options)).await;
+        let answer = connected.map(|stream| {
+            let now = clock::now();
+            lease.succeeded(
+                dispatch.attempts.answered(to.pool, dispatch.record, now),
+                now,
+            );
+            (stream, now)
+        });
+        (lease, answer)
+    }
+
+    fn wants_retry(&self, outcome: &Result<Self::Answer, Failure>) -> bool {
+        outcome.as_ref().is_err_and(|it| it.side == Side::Backend)
+    }
+}
+
+impl Waiter for Connecting<'_> {
     fn timer(&mut self) -> &mut Timer {
         self.timer
     }
 
+    fn deadline(&self) -> Time {
+        self.deadline
+    }
+
     /// Only a reset counts: a client that has closed its sending half may still want the reply.
-    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
         match ready!(self.client.poll_read_ahead(cx)) {
             Ok(()) => Poll::Pending,
-            Err(_) => Poll::Ready(()),
+            Err(error) => Poll::Ready(blame::client(error.into())),
         }
     }
 }

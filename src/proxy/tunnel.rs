@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::blame;
 use super::direction::{Direction, State, Timeout};
 use super::record::RequestRecord;
+use super::tasks::TaskHandle;
 use crate::balance::Lease;
 use crate::failure::Failure;
 use crate::net::{Stream, Timer};
@@ -43,10 +44,10 @@ impl Tunnel {
         &mut self,
         cx: &mut Context<'_>,
         ends: (&mut Stream, &mut Stream),
-        timer: &mut Timer,
+        task: (&mut Timer, &TaskHandle),
         lease: &Lease,
     ) -> Poll<Result<(), Failure>> {
-        self.relay(cx, ends, timer, lease)
+        self.relay(cx, ends, task, lease)
             .map_err(Failure::after_sending)
     }
 
@@ -54,7 +55,7 @@ impl Tunnel {
         &mut self,
         cx: &mut Context<'_>,
         (client, backend): (&mut Stream, &mut Stream),
-        timer: &mut Timer,
+        task: (&mut Timer, &TaskHandle),
         lease: &Lease,
     ) -> Poll<Result<(), Failure>> {
         // Both run before either fails: a peer's last words often come just ahead of its reset.
@@ -76,18 +77,21 @@ impl Tunnel {
             (Ok(()), Ok(())) if client.is_unfinished() || backend.is_unfinished() => {}
             (Ok(()), Ok(())) => return Poll::Ready(Ok(())),
         }
-        let last_progress = self.up.last_progress.max(self.down.last_progress);
-        let timeouts = [
+        if lease.is_cut() {
+            return Poll::Ready(Err(blame::cut_off()));
+        }
+        let stalls = [
             (
-                self.down.stalls_at(End::Sink, self.stall),
+                self.down.stalled_since(End::Sink),
                 Timeout::ClientTakesNothing,
             ),
             (
-                self.up.stalls_at(End::Sink, self.stall),
+                self.up.stalled_since(End::Sink),
                 Timeout::BackendTakesNothing,
             ),
-            (last_progress.deadline(self.idle), Timeout::TunnelIdle),
         ];
-        Timeout::poll_first(cx, timer, lease, timeouts).map(Err)
+        let last_progress = self.up.last_progress.max(self.down.last_progress);
+        let idle = (last_progress.deadline(self.idle), Timeout::TunnelIdle);
+        Timeout::poll_first(cx, task, (stalls, self.stall), [idle]).map(Err)
     }
 }

@@ -1,6 +1,6 @@
 //! One thread's share of the proxy. Nothing here is shared with another thread.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,25 +8,30 @@ use std::time::Duration;
 use foldhash::HashMap;
 use rand::rngs::SmallRng;
 
+use super::overload::{Resource, TaskReport};
 use super::tasks::TaskRegistry;
 use super::{FrontendSnapshot, PoolPlan, Snapshot, WorkerFrontend, WorkerPool};
 use crate::net::{self, clock};
+use crate::policy::sticky_cookie_name;
 use crate::telemetry::AccessWriter;
 
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_PER_SWEEP: u64 = 5;
 
-/// What all of a worker's sites use.
+/// What all of a worker's frontends use.
 pub(super) struct WorkerShared {
     pub tasks: Rc<TaskRegistry>,
     pub log: AccessWriter,
     pub rng: RefCell<SmallRng>,
+    /// How many client connections have had backend connections of their own.
+    pub owners: Cell<u64>,
 }
 
+/// One thread's frontends and pools.
 pub struct Worker {
     shared: Rc<WorkerShared>,
     frontends: RefCell<HashMap<String, Rc<WorkerFrontend>>>,
-    upstreams: RefCell<Rc<[WorkerPool]>>,
+    pools: RefCell<Rc<[WorkerPool]>>,
 }
 
 impl Worker {
@@ -38,9 +43,10 @@ impl Worker {
                 tasks: Rc::default(),
                 log,
                 rng,
+                owners: Cell::new(0),
             }),
             frontends: RefCell::default(),
-            upstreams: RefCell::default(),
+            pools: RefCell::default(),
         });
         tokio::task::spawn_local(maintain(Rc::downgrade(&worker)));
         worker
@@ -48,12 +54,12 @@ impl Worker {
 
     /// Open connections follow `snapshot` from their next request on.
     pub fn apply(&self, snapshot: &Snapshot) {
-        let upstreams = self.renew_upstreams(snapshot);
+        let pools = self.renew_pools(snapshot);
         let mut removed = self.frontends.take();
         let mut frontends = HashMap::default();
         for plan in &snapshot.frontends {
             let (name, protocol) = (&plan.settings.name, plan.settings.protocol);
-            let current = FrontendSnapshot::new(plan.clone(), upstreams.clone());
+            let current = FrontendSnapshot::new(plan.clone(), pools.clone());
             let kept = removed
                 .get(name)
                 .is_some_and(|frontend| frontend.snapshot().plan.settings.protocol == protocol);
@@ -73,12 +79,16 @@ impl Worker {
         }
     }
 
-    fn renew_upstreams(&self, snapshot: &Snapshot) -> Rc<[WorkerPool]> {
-        let before = self.upstreams.take();
+    fn renew_pools(&self, snapshot: &Snapshot) -> Rc<[WorkerPool]> {
+        let before = self.pools.take();
         let mut left: HashMap<_, _> = before
             .iter()
             .map(|old| (&old.plan.settings.name, old))
             .collect();
+        let mut cookies = HashMap::<_, usize>::default();
+        for name in (snapshot.pools.iter()).filter_map(|plan| sticky_cookie_name(&plan.settings)) {
+            *cookies.entry(name).or_default() += 1;
+        }
         let mut renew = |plan: &Arc<PoolPlan>| {
             let name = &plan.settings.name;
             let alike = left
@@ -88,15 +98,16 @@ impl Worker {
             WorkerPool::new(
                 plan.clone(),
                 old.map_or_else(Rc::default, |old| old.connections.clone()),
+                sticky_cookie_name(&plan.settings).is_some_and(|name| cookies[name] > 1),
             )
         };
-        let upstreams: Rc<[_]> = snapshot.pools.iter().map(&mut renew).collect();
+        let pools: Rc<[_]> = snapshot.pools.iter().map(&mut renew).collect();
         left.values().for_each(|old| old.connections.close());
-        self.upstreams.replace(upstreams.clone());
-        upstreams
+        self.pools.replace(pools.clone());
+        pools
     }
 
-    /// The same site across reloads, for as long as the frontend keeps its name and protocol.
+    /// The same one across reloads, for as long as the frontend keeps its name and protocol.
     pub fn frontend(&self, name: &str) -> Option<Rc<WorkerFrontend>> {
         self.frontends.borrow().get(name).cloned()
     }
@@ -116,18 +127,33 @@ impl Worker {
         self.shared.tasks.emptied().await;
     }
 
+    /// Gives up what is kept only for speed, and reports every task as worker number `index`.
+    pub fn survey(&self, index: usize) -> Vec<TaskReport> {
+        if Resource::ALL.into_iter().any(Resource::is_short) {
+            (self.pools.borrow().iter()).for_each(|pool| pool.connections.close_idle());
+            net::close_spare_pipes();
+            net::free_spare_buffers();
+        }
+        self.shared.tasks.survey(index)
+    }
+
+    pub fn evict(&self, tasks: &[TaskReport]) {
+        tasks.iter().for_each(|task| self.shared.tasks.evict(task));
+    }
+
     pub fn flush_log(&self) {
         self.shared.log.flush();
     }
 
     fn sweep(&self) {
         let now = clock::now();
-        for upstream in self.upstreams.borrow().iter() {
+        for upstream in self.pools.borrow().iter() {
             upstream.handle.refresh();
             upstream
                 .connections
                 .sweep(upstream.plan.settings.timeouts.idle, now);
         }
+        self.shared.tasks.drop_ledger();
         net::close_spare_pipes();
     }
 }

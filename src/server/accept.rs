@@ -1,4 +1,4 @@
-//! From a listening socket to a worker: the connection limit, and an even spread.
+//! From a listening socket to a worker: the budget, the connection limit, and an even spread.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -14,24 +14,28 @@ use socket2::{SockRef, Socket};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::workers::{Message, Peer, WorkerContext};
+use super::workers::{WorkerContext, WorkerHandle, WorkerMessage};
 use crate::config::Protocol;
 use crate::failure::{Failure, Reason};
+use crate::net::budget::{Descriptor, Level};
 use crate::net::listen::{BACKLOG, Listener};
 use crate::net::{Buffer, clock};
-use crate::policy::Reply;
+use crate::policy::{Reply, subscriber};
+use crate::proxy::overload::{Resource, Vacancy, Verdict};
 use crate::proxy::{ConnectionLimiter, Permit, WorkerFrontend};
 use crate::telemetry::Entry;
 use crate::time::Time;
 use crate::wire::http1;
 
-/// The pause after `accept` fails for want of descriptors or memory. Clients wait in the queue.
+/// The pause in accepting for want of descriptors or memory. Clients wait in the queue.
 const PAUSE: Duration = Duration::from_millis(50);
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long a connection over the limit waits for a place. By then its request has usually come,
 /// so that the refusal is read as an answer, and not lost to a reset.
 const GRACE: Duration = Duration::from_millis(100);
+/// It waits on, up to this long, while places are made but others take them.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const MOST_WAITING: usize = 256;
 
 /// Only so many connections in each window are compared with other workers' loads. When they come
@@ -47,18 +51,18 @@ pub struct Acceptor {
     next_complaint: Time,
 }
 
-/// A frontend's entrance on this worker.
+/// What it takes to admit a connection to one frontend on one worker.
 struct AcceptContext {
     worker: Rc<WorkerContext>,
     frontend: Rc<WorkerFrontend>,
-    gate: Arc<ConnectionLimiter>,
+    limiter: Arc<ConnectionLimiter>,
 }
 
 impl Acceptor {
     pub fn new(worker: Rc<WorkerContext>, frontend: Rc<WorkerFrontend>) -> Acceptor {
-        let load = worker.peers[worker.index].load.clone();
+        let load = worker.workers[worker.index].load.clone();
         let context = AcceptContext {
-            gate: ConnectionLimiter::new(frontend.snapshot().plan.connections.clone(), load),
+            limiter: ConnectionLimiter::new(frontend.snapshot().plan.connections.clone(), load),
             worker,
             frontend,
         };
@@ -84,7 +88,12 @@ impl Acceptor {
 
     async fn accept_for_ever(&mut self, listener: &Listener) {
         loop {
-            match listener.accept().await {
+            let is_full = |resource: &Resource| resource.gauge().reaches(Level::Full);
+            let accepted = match Resource::ALL.into_iter().find(is_full) {
+                Some(resource) => Err(io::Error::other(resource.failure(Verdict::Wait).cause)),
+                None => listener.accept().await,
+            };
+            match accepted {
                 Ok((socket, peer)) => self.admit(socket, peer),
                 Err(error) => {
                     self.complain(&error);
@@ -107,12 +116,17 @@ impl Acceptor {
     fn admit(&mut self, socket: TcpStream, peer: SocketAddr) {
         let compare = self.should_compare();
         let context = &self.context;
-        if let Some(other) = compare.then(|| context.less_loaded()).flatten()
-            && let plan = &context.frontend.snapshot().plan
-            && let gate = ConnectionLimiter::new(plan.connections.clone(), other.load.clone())
-            && let Some(permit) = gate.enter(plan.max_connections)
+        // A trusted proxy's connections are many clients'. Their requests are judged one by one.
+        if let Some((resource, Verdict::Refuse)) = context.frontend.shortage(peer.ip())
+            && !context.frontend.snapshot().plan.policy.trusts(peer.ip())
         {
-            let connection = Message::Connection {
+            context.refuse(socket, peer, resource.failure(Verdict::Refuse));
+        } else if let Some(other) = compare.then(|| context.less_loaded()).flatten()
+            && let plan = &context.frontend.snapshot().plan
+            && let limiter = ConnectionLimiter::new(plan.connections.clone(), other.load.clone())
+            && let Some(permit) = limiter.enter(plan.max_connections)
+        {
+            let connection = WorkerMessage::Connection {
                 name: plan.settings.name.clone(),
                 socket,
                 peer,
@@ -127,7 +141,7 @@ impl Acceptor {
     }
 
     fn should_compare(&mut self) -> bool {
-        if self.context.worker.peers.len() == 1 {
+        if self.context.worker.workers.len() == 1 {
             return false;
         }
         let now = clock::now();
@@ -141,39 +155,60 @@ impl Acceptor {
     fn wait_for_a_place(&mut self, socket: TcpStream, peer: SocketAddr) {
         while self.waiting.try_join_next().is_some() {}
         if self.waiting.len() >= MOST_WAITING {
-            return self.context.refuse(socket, peer);
+            return self.context.refuse(socket, peer, self.context.full());
         }
-        let context = self.context.clone();
+        let (context, descriptor) = (self.context.clone(), Descriptor::count());
         self.waiting.spawn_local(async move {
-            sleep(GRACE).await;
-            match context.enter() {
+            match context.make_a_place(peer).await {
                 Some(permit) => serve(&context.frontend, socket, peer, permit),
-                None => context.refuse(socket, peer),
+                None => context.refuse(socket, peer, context.full()),
             }
+            drop(descriptor);
         });
     }
 }
 
 impl AcceptContext {
     fn enter(&self) -> Option<Permit> {
-        self.gate
+        self.limiter
             .enter(self.frontend.snapshot().plan.max_connections)
     }
 
+    /// Has another connection closed for this one, if any deserves that, or waits for one to end.
+    async fn make_a_place(&self, peer: SocketAddr) -> Option<Permit> {
+        let vacancy = Vacancy {
+            frontend: self.frontend.snapshot().plan.connections.id(),
+            client: subscriber(peer.ip()),
+        };
+        let began = clock::now();
+        loop {
+            let waited = clock::now().since(began);
+            let made = self.worker.evictor.vacate(vacancy).await;
+            let permit = self.enter();
+            if permit.is_some() || waited >= if made { LONGEST_WAIT } else { GRACE } {
+                return permit;
+            }
+        }
+    }
+
+    fn full(&self) -> Failure {
+        let limit = self.frontend.snapshot().plan.max_connections;
+        let cause = format!("the frontend has its max_connections, {limit}");
+        Failure::new(Reason::LocalResources, cause)
+    }
+
     /// The worker with the fewest connections, if this one has over an eighth more.
-    fn less_loaded(&self) -> Option<&Peer> {
-        let WorkerContext { peers, index, .. } = &*self.worker;
-        let loads = peers.iter().map(|peer| (peer.load.get(), peer));
+    fn less_loaded(&self) -> Option<&WorkerHandle> {
+        let WorkerContext { workers, index, .. } = &*self.worker;
+        let loads = workers.iter().map(|peer| (peer.load.get(), peer));
         let (least, peer) = loads.min_by_key(|(load, _)| *load)?;
-        (peers[*index].load.get() > least + least / 8).then_some(peer)
+        (workers[*index].load.get() > least + least / 8).then_some(peer)
     }
 
     /// Plain HTTP gets a 503. Anything else gets a reset, which no client takes for an empty reply.
-    fn refuse(&self, mut socket: TcpStream, peer: SocketAddr) {
+    fn refuse(&self, mut socket: TcpStream, peer: SocketAddr, failure: Failure) {
         let snapshot = self.frontend.snapshot();
-        let (plan, limit) = (&snapshot.plan, snapshot.plan.max_connections);
-        let cause = format!("the frontend has its max_connections, {limit}");
-        let failure = Failure::new(Reason::LocalResources, cause);
+        let plan = &snapshot.plan;
         snapshot.counters.failure(None, failure.reason);
         self.frontend.log().write(&Entry {
             failure: Some(&failure),
@@ -182,7 +217,9 @@ impl AcceptContext {
 
         // The client is being turned away: if it has left already, so much the better.
         if plan.settings.protocol == Protocol::Http && plan.tls.is_none() {
-            let Reply { mut response, body } = Reply::failure(&failure, false);
+            let Reply {
+                mut response, body, ..
+            } = Reply::failure(failure, false);
             let mut reply = Buffer::default();
             http1::write_response(&mut reply, &mut response, Version::HTTP_11, false);
             reply.extend(&body);

@@ -23,6 +23,7 @@ mod plans;
 
 // The parts.
 mod accept;
+mod eviction;
 mod pools;
 mod workers;
 

@@ -18,8 +18,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{self, spawn_local};
 
 use super::accept::Acceptor;
+use super::eviction::Evictor;
 use super::listeners::{Binding, Owner};
 use crate::net::listen::Transport;
+use crate::proxy::overload::TaskReport;
 use crate::proxy::udp;
 use crate::proxy::{ConnectionCount, Permit, Snapshot, Worker};
 use crate::telemetry::Logs;
@@ -39,7 +41,7 @@ pub enum Order {
     Exit,
 }
 
-pub enum Message {
+pub enum WorkerMessage {
     /// The sender is dropped once the order has been carried out.
     Order(Order, mpsc::Sender<()>),
     Connection {
@@ -48,16 +50,20 @@ pub enum Message {
         peer: SocketAddr,
         permit: Permit,
     },
+    /// Report every task.
+    Survey(oneshot::Sender<Vec<TaskReport>>),
+    /// End these tasks, and answer once they have had their turn.
+    Evict(Vec<TaskReport>, oneshot::Sender<()>),
 }
 
 /// What every thread knows of a worker.
-pub struct Peer {
-    pub inbox: mpsc::UnboundedSender<Message>,
+pub struct WorkerHandle {
+    pub inbox: mpsc::UnboundedSender<WorkerMessage>,
     pub load: ConnectionCount,
 }
 
 #[derive(Clone)]
-pub struct Workers(Arc<[Peer]>);
+pub struct Workers(Arc<[WorkerHandle]>);
 
 impl Workers {
     /// `on_panic` is told of a panic outside any task, which ends that worker.
@@ -69,19 +75,20 @@ impl Workers {
         let new = |_| {
             let (inbox, messages) = mpsc::unbounded_channel();
             let load = ConnectionCount::default();
-            (Peer { inbox, load }, messages)
+            (WorkerHandle { inbox, load }, messages)
         };
-        let (peers, queues): (Vec<_>, Vec<_>) = (0..count).map(new).unzip();
-        let peers = Arc::<[Peer]>::from(peers);
-        let mut threads = Vec::new();
+        let (workers, queues): (Vec<_>, Vec<_>) = (0..count).map(new).unzip();
+        let workers = Arc::<[WorkerHandle]>::from(workers);
+        let (evictor, mut threads) = (Evictor::spawn(workers.clone()), Vec::new());
         for (index, messages) in queues.into_iter().enumerate() {
-            let (peers, logs, on_panic) = (peers.clone(), logs.clone(), on_panic.clone());
+            let (workers, logs, on_panic) = (workers.clone(), logs.clone(), on_panic.clone());
+            let evictor = evictor.clone();
             let (started, outcome) = oneshot::channel();
             let work = move || match LocalRuntime::new() {
                 Err(error) => drop(started.send(Err(error))),
                 Ok(runtime) => {
                     started.send(Ok(())).ok();
-                    let worker = runtime.block_on(work(index, peers, logs, messages));
+                    let worker = runtime.block_on(work(index, workers, evictor, logs, messages));
                     // Connections that are cut write their last log lines as they are dropped.
                     drop(runtime);
                     worker.flush_log();
@@ -93,7 +100,7 @@ impl Workers {
             threads.push(named.spawn(guarded)?);
             outcome.await.map_err(io::Error::other)??;
         }
-        Ok((Workers(peers), threads))
+        Ok((Workers(workers), threads))
     }
 
     pub fn count(&self) -> usize {
@@ -108,7 +115,7 @@ impl Workers {
     pub fn order(&self, order: Order) -> impl Future<Output = ()> + use<> {
         let (busy, mut all_done) = mpsc::channel(1);
         for peer in self.0.iter() {
-            let message = Message::Order(order.clone(), busy.clone());
+            let message = WorkerMessage::Order(order.clone(), busy.clone());
             peer.inbox.send(message).ok();
         }
         async move { while all_done.recv().await.is_some() {} }
@@ -116,7 +123,7 @@ impl Workers {
 }
 
 /// A worker's tasks for its share of one binding's sockets.
-struct Served {
+struct Serving {
     binding: Binding,
     stops: Vec<oneshot::Sender<()>>,
     tasks: Vec<task::JoinHandle<()>>,
@@ -125,27 +132,30 @@ struct Served {
 /// One worker thread's own state.
 pub struct WorkerContext {
     pub index: usize,
-    pub peers: Arc<[Peer]>,
+    pub workers: Arc<[WorkerHandle]>,
+    pub evictor: Evictor,
     pub worker: Rc<Worker>,
 }
 
 async fn work(
     index: usize,
-    peers: Arc<[Peer]>,
+    workers: Arc<[WorkerHandle]>,
+    evictor: Evictor,
     logs: Logs,
-    mut messages: mpsc::UnboundedReceiver<Message>,
+    mut messages: mpsc::UnboundedReceiver<WorkerMessage>,
 ) -> Rc<Worker> {
     let worker = Worker::new(logs.access_writer());
     let context = Rc::new(WorkerContext {
         index,
-        peers,
+        workers,
+        evictor,
         worker: worker.clone(),
     });
-    let mut served = Vec::<Served>::new();
+    let mut served = Vec::<Serving>::new();
     while let Some(message) = messages.recv().await {
         let (order, busy) = match message {
-            Message::Order(order, busy) => (order, busy),
-            Message::Connection {
+            WorkerMessage::Order(order, busy) => (order, busy),
+            WorkerMessage::Connection {
                 name,
                 socket,
                 peer,
@@ -156,10 +166,20 @@ async fn work(
                 }
                 continue;
             }
+            WorkerMessage::Survey(answer) => {
+                answer.send(worker.survey(index)).ok();
+                continue;
+            }
+            WorkerMessage::Evict(tasks, answer) => {
+                worker.evict(&tasks);
+                // A new task runs after those that have just been woken.
+                spawn_local(async move { answer.send(()) });
+                continue;
+            }
         };
         match order {
             Order::KeepOnly(kept) => {
-                let gone = |it: &mut Served| !kept.iter().any(|kept| kept.continues(&it.binding));
+                let gone = |it: &mut Serving| !kept.iter().any(|kept| kept.continues(&it.binding));
                 let ending = served.extract_if(.., gone).flat_map(|it| {
                     drop(it.stops);
                     it.tasks
@@ -190,7 +210,7 @@ async fn work(
 }
 
 impl WorkerContext {
-    fn serve(self: &Rc<WorkerContext>, binding: &Binding) -> Option<Served> {
+    fn serve(self: &Rc<WorkerContext>, binding: &Binding) -> Option<Serving> {
         let Owner::Frontend(name) = &binding.owner else {
             return None;
         };
@@ -217,8 +237,8 @@ impl WorkerContext {
             });
             (stop, task)
         };
-        let (stops, tasks) = share.step_by(self.peers.len()).map(start).unzip();
-        Some(Served {
+        let (stops, tasks) = share.step_by(self.workers.len()).map(start).unzip();
+        Some(Serving {
             binding: binding.clone(),
             stops,
             tasks,

@@ -56,6 +56,11 @@ impl BackendCodec {
         }
     }
 
+    /// Whether all of the response has been taken, to its proper end.
+    pub fn is_spent(&self) -> bool {
+        either!(self, end => end.is_spent())
+    }
+
     /// Whether any of the request may have left this process.
     pub fn has_sent(&self) -> bool {
         match self {

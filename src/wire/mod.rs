@@ -5,12 +5,14 @@
 mod backend;
 pub mod http1;
 pub mod http2;
+mod no_client;
 mod pump;
 mod rules;
 
 use std::task::{Context, Poll};
 
 pub use backend::BackendCodec;
+pub use no_client::NoClient;
 pub use pump::{End, Piece, Pump, Sink, Source, TransportError};
 
 use crate::message::Response;
@@ -24,8 +26,13 @@ pub trait ClientCodec: Source + Sink {
     /// Queues the final response's head. With `last`, no other request may follow on HTTP/1.
     fn respond(&mut self, response: &mut Response, last: bool);
 
-    /// Ready once the client has hung up.
-    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+    /// Ready once the client has hung up, or what it sends meanwhile can't be held.
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<TransportError>;
+
+    /// How many other requests its connection carried when this one began.
+    fn siblings(&self) -> usize {
+        0
+    }
 
     /// Breaks the response off, in a way that the client can't take for its end.
     fn abort(&mut self);

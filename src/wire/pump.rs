@@ -6,6 +6,8 @@
 use std::io;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, Bytes};
+
 use crate::message::Fields;
 use crate::net::{Pipe, Socket, Stream, largest_read};
 
@@ -31,6 +33,8 @@ pub enum TransportError {
     HeadTooLarge(&'static str),
     #[error("the body is larger than max_body")]
     BodyTooLarge,
+    #[error("max_memory is used up")]
+    OutOfMemory,
     /// The peer promises that it did not act on the request.
     #[error("refused the stream")]
     Refused,
@@ -239,6 +243,20 @@ impl Pump {
         let flushed = sink.poll_flush(cx);
         self.progressed |= sink.backlog() != before;
         flushed
+    }
+}
+
+/// Bytes in memory are a source.
+impl Source for Bytes {
+    fn poll_piece(&mut self, _: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
+        Poll::Ready(Ok(match self.len().min(largest_read()) {
+            0 => Piece::End(None),
+            count => Piece::Data(&self[..count]),
+        }))
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.advance(count);
     }
 }
 

@@ -3,6 +3,7 @@
 use http::{Method, StatusCode};
 
 use crate::message::{Body, Fields, Name, Request, Response};
+use crate::net::budget::{self, Level};
 use crate::wire::TransportError;
 
 pub const MOST_FIELDS: usize = 1000;
@@ -10,6 +11,17 @@ pub const TOO_MANY_FIELDS: TransportError =
     TransportError::HeadTooLarge("there are more than 1,000 fields");
 pub const HEAD_TOO_LARGE: TransportError =
     TransportError::HeadTooLarge("the head is larger than max_header_size");
+
+/// Fails if a part of a message, of which `held` bytes have piled up, must not grow any more.
+#[inline]
+pub fn check_room(held: usize) -> Result<(), TransportError> {
+    // What every request reserves covers this much.
+    const RESERVED: usize = 16 * 1024;
+    match held > RESERVED && budget::memory().reaches(Level::Overrun) {
+        true => Err(TransportError::OutOfMemory),
+        false => Ok(()),
+    }
+}
 
 /// Checks the target, and keeps of `TE` only what is not for one hop.
 pub fn check_request(request: &mut Request) -> Result<(), TransportError> {
@@ -89,11 +101,28 @@ pub fn set_body(response: &mut Response, stated: Body, to_head: bool) {
 
 /// Drops the fields that frame, route or vouch for a message: they count only in its head.
 pub fn trailers(mut fields: Fields) -> Fields {
-    fields.retain(|name| {
-        matches!(
-            Name::recognise(name),
-            None | Some(Name::SetCookie | Name::XRequestId)
-        )
-    });
+    use Name::*;
+    const HEAD_ONLY: [Name; 19] = [
+        Authorization,
+        Connection,
+        ContentLength,
+        ContentType,
+        Cookie,
+        Expect,
+        Forwarded,
+        GrpcTimeout,
+        Host,
+        IdempotencyKey,
+        KeepAlive,
+        ProxyConnection,
+        Te,
+        TransferEncoding,
+        Upgrade,
+        XForwardedFor,
+        XForwardedHost,
+        XForwardedProto,
+        XRealIp,
+    ];
+    fields.retain(|name| !Name::recognise(name).is_some_and(|name| HEAD_ONLY.contains(&name)));
     fields
 }

@@ -301,7 +301,7 @@ async fn an_upload_that_its_client_abandons_is_no_latency_of_the_backends() {
     let (proxy, backend) = manual_with(Pair::HTTP1, latency).await;
     let mut client = proxy.wire().await;
     client
-        .send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\nx")
+        .send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99999\r\n\r\nx")
         .await;
     let _call = backend.next_head().await;
     drop(client);

@@ -348,8 +348,9 @@ async fn running_out_of_descriptors_marks_no_backend_down() {
         .pool(QUICK)
         .pool("health.fall = 1");
     let config = config.frontend("max_connections = 1000\ntimeouts.header = '5m'");
-    let proxy = Folder::new().ulimit("-n 64").start(config).await;
+    let proxy = Proxy::start(config).await;
     proxy.wait_for_state("app", "a", "up").await;
+    proxy.limit_descriptors(64);
     let mut clients = Vec::new();
     for _ in 0..80 {
         clients.push(proxy.wire().await);

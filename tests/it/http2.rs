@@ -27,9 +27,10 @@ async fn streams_are_served_side_by_side_and_answered_in_any_order() {
         for (n, reply) in join_all(replies).await.iter().enumerate() {
             assert_eq!(reply.text(), format!("/{n}"));
         }
+        // On HTTP/2, one with large windows and one with small ones.
         assert_eq!(
             backend.connections(),
-            if pair.backend.is_http2() { 1 } else { 20 }
+            if pair.backend.is_http2() { 2 } else { 20 }
         );
     }
 }
@@ -306,7 +307,7 @@ async fn a_short_body_never_leaves_a_backend_waiting_for_the_next_request() {
     let no_window = [0, 4, 0, 0, 0, 0];
     for frame in [
         RawFrame::new(RawFrame::SETTINGS, 0, 0, no_window),
-        RawFrame::request(1, 0, "POST", "/", &[("content-length", "40")]),
+        RawFrame::request(1, 0, "POST", "/", &[("content-length", "99999")]),
         RawFrame::new(RawFrame::DATA, 0, 1, "hi"),
     ] {
         client.send_frame(frame).await;
@@ -405,7 +406,7 @@ async fn a_drain_lets_a_slow_client_read_what_the_kernel_still_holds() {
 async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it_until_it_resets() {
     let (proxy, listener) = scripted(Pair::HTTP1_TO_2).await;
     let mut client = proxy.wire().await;
-    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99\r\n\r\nstart")).await;
+    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99999\r\n\r\nstart")).await;
     let mut backend = listener.accept().await;
     backend.greet_http2_client().await;
     let stream = backend.frame_of(RawFrame::DATA).await.stream;

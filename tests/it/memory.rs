@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::net::TcpStream;
 
+use futures_util::future::join_all;
+use http_body_util::BodyExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Mutex, MutexGuard};
@@ -11,7 +13,7 @@ use crate::support::*;
 use crate::tunnels::{Kind, tunnel};
 
 /// Gives one test at a time the use of as many of `wanted` descriptors as the system allows.
-async fn descriptors(wanted: usize) -> (usize, MutexGuard<'static, ()>) {
+pub async fn descriptors(wanted: usize) -> (usize, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::const_new(());
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
@@ -92,6 +94,60 @@ async fn ten_thousand_slow_clients_do_not_keep_out_the_others() {
     assert!(cost < 4 * KIB, "{cost} bytes for each slow client");
     drop(slow);
     proxy.wait_until_idle().await;
+}
+
+#[tokio::test]
+async fn a_partial_head_costs_twice_its_bytes_at_most() {
+    let (count, _turn) = descriptors(2000).await;
+    let backend = Backend::named(Http1, "a");
+    let config = Config::http([backend.address()]).in_turn();
+    let proxy = Proxy::start(config.frontend("timeouts.header = '10m'")).await;
+    let head = format!("GET / HTTP/1.1\r\nCookie: {}", "c".repeat(5 * KIB));
+    let cost = cost_of(&proxy, count, async || {
+        let mut client = proxy.wire().await;
+        // The reply to a whole request shows that the part behind it has been read too.
+        assert_eq!(client.exchange(raw_get("/") + &head).await.text(), "a");
+        client
+    });
+    assert!(cost.await <= 16 * KIB);
+}
+
+#[tokio::test]
+async fn a_slow_reader_leaves_memory_flat_on_http2_too() {
+    const SIZE: usize = 64 * MIB;
+    for pair in pairs_where(|pair| pair.client.is_http2() || pair.backend.is_http2()) {
+        let (proxy, backend) = manual(pair).await;
+        let mut client = proxy.client(pair.client).await;
+        let ((upload, up), (download, down)) = (streamed(), streamed());
+        let reply = client.start(request("POST", "/", &[], up)).await;
+        upload.send("x").await;
+        let (asked, responder) = backend.next_head().await;
+        responder.send(response(200, &[], down));
+        let bodies = [asked.into_body(), reply.await.unwrap().into_body()];
+
+        let (before, block) = (proxy.memory(), noise(MIB));
+        let mut send = std::pin::pin!(join_all([upload, download].map(async |feed| {
+            for _ in 0..SIZE / MIB {
+                feed.send(block.clone()).await;
+            }
+        })));
+        assert!(stays_pending(&mut send).await);
+        let receive = join_all(bodies.map(async |mut body| {
+            let (mut peak, mut received) = (proxy.memory(), 0);
+            while let Some(frame) = soon(body.frame()).await {
+                let length = frame.unwrap().data_ref().unwrap().len();
+                received += length;
+                if received % (8 * MIB) < length {
+                    peak = peak.max(proxy.memory());
+                }
+            }
+            assert_eq!(received / MIB, SIZE / MIB);
+            peak
+        }));
+        for peak in tokio::join!(send, receive).1 {
+            assert!(peak < before + 4 * MIB, "from {before} to {peak} bytes");
+        }
+    }
 }
 
 /// Sends `size` bytes to a reader that takes none until the sender is held up, and judges memory.

@@ -398,3 +398,53 @@ async fn retries_stay_within_the_budget_when_every_backend_fails() {
     );
     assert_eq!(proxy.count("retries_total").await, retries);
 }
+
+#[tokio::test]
+async fn a_url_that_breaks_every_backend_is_sent_a_few_times_and_blames_nobody() {
+    let (sender, mut sends) = tokio::sync::mpsc::unbounded_channel();
+    let backends = [0, 1, 2, 3].map(|index| {
+        let sender = sender.clone();
+        Backend::start(Http1, move |request| {
+            let breaks = request.uri().path() == "/poison";
+            breaks.then(|| sender.send(index));
+            async move { (!breaks).then(|| ok("")) }
+        })
+    });
+    let config = Config::http(backends.iter().map(|it| it.address()));
+    let proxy = Proxy::start(config.in_turn().reusing()).await;
+    let mut client = proxy.client(Http1).await;
+    for round in 0..12 {
+        // Every other round finds kept connections.
+        for _ in 0..round % 2 * 4 {
+            assert_eq!(client.get("/").await.outcome(), "200");
+        }
+        assert_eq!(
+            client.get("/poison").await.outcome(),
+            "502 backend_closed sent=?1"
+        );
+        let mut sent = Vec::from_iter(std::iter::from_fn(|| sends.try_recv().ok()));
+        let count = sent.len();
+        sent.sort_unstable();
+        sent.dedup();
+        assert!(
+            sent.len() <= 3 && count <= sent.len() + 1,
+            "{count} sends to {sent:?}"
+        );
+    }
+    assert_eq!(proxy.count("backend_up").await, 4);
+}
+
+#[tokio::test]
+async fn a_backend_that_gives_up_on_a_stalled_upload_is_not_blamed() {
+    for reply in ["", "HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nbegun"] {
+        let (proxy, listener) = scripted(Pair::HTTP1).await;
+        let mut client = proxy.wire().await;
+        (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99999\r\n\r\nsome")).await;
+        let mut backend = listener.accept().await;
+        backend.read_until("some").await;
+        backend.send(reply).await;
+        drop(backend);
+        proxy.wait_for_failures("backend_closed", 1).await;
+        assert_eq!(proxy.count("backend_failures_total").await, 0);
+    }
+}

@@ -248,3 +248,23 @@ async fn reads_follow_a_write_to_the_primary_on_any_instance() {
     let expired = [("cookie", "evenkeel_wrote_other=1000")];
     assert_eq!(client.get_with("/", &expired).await.text(), "app");
 }
+
+#[tokio::test]
+async fn the_largest_share_of_a_split_takes_a_smaller_ones_that_has_no_backend() {
+    let backend = Backend::named(Http1, "a");
+    let drained = format!(
+        "backends = [{{ address = '{}', drain = true }}]",
+        backend.address()
+    );
+    for (split, served) in [("app = 9, dead = 1", 10), ("app = 1, dead = 9", 1)] {
+        let config = Config::http([backend.address()])
+            .route(format!("split = {{ {split} }}"))
+            .pool(format!("[pools.dead]\n{drained}"));
+        let proxy = Proxy::start(config).await;
+        let (mut client, mut count) = (proxy.client(Http1).await, 0);
+        for _ in 0..10 {
+            count += usize::from(client.get("/").await.status == 200);
+        }
+        assert_eq!(count, served, "{split}");
+    }
+}

@@ -175,3 +175,32 @@ async fn the_backends_own_cookies_are_kept() {
         (2, "session=1")
     );
 }
+
+#[tokio::test]
+async fn pools_that_share_a_cookies_name_each_keep_their_backend_in_it() {
+    let backends = ["a", "b", "c", "d"].map(|name| Backend::named(Http1, name));
+    let sticky = "sticky = { cookie = 'backend', secret = 's' }";
+    let [c, d] = [2, 3].map(|index| backends[index].address());
+    let config = Config::http(backends[..2].iter().map(|it| it.address()))
+        .route("path = '/api'\npool = 'api'")
+        .pool(sticky)
+        .pool(format!("[pools.api]\nbackends = ['{c}', '{d}']\n{sticky}"));
+    let proxy = Proxy::start(config).await;
+    let (mut client, mut cookie, mut served) =
+        (proxy.client(Http1).await, String::new(), Vec::new());
+    for path in ["/", "/api"].repeat(20) {
+        let reply = client.get_with(path, &[("cookie", &cookie)]).await;
+        cookie = reply
+            .header("set-cookie")
+            .unwrap()
+            .split(';')
+            .next()
+            .unwrap()
+            .into();
+        served.push(reply.text().to_owned());
+    }
+    assert!(
+        served.chunks(2).all(|pair| pair == &served[..2]),
+        "{served:?}"
+    );
+}

@@ -1,6 +1,8 @@
 //! HTTP/2 frame by frame (RFC 9113), for what no library lets a test send or see.
 
-use super::Wire;
+use std::io;
+
+use super::{Wire, soon};
 
 const PREFACE: &str = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
@@ -101,6 +103,26 @@ impl Wire {
     pub async fn greet_http2_server(&mut self) -> RawFrame {
         self.send(PREFACE).await;
         self.exchange_settings().await
+    }
+
+    /// Begins HTTP/2 as a client with the largest windows, and asks for all of `streams`.
+    pub async fn flood_http2(&mut self, streams: impl Iterator<Item = RawFrame>) -> io::Result<()> {
+        const LARGEST: u32 = u32::MAX >> 1;
+        let initial_window = [&[0, 4][..], &LARGEST.to_be_bytes()].concat();
+        let windows = [
+            RawFrame::new(RawFrame::SETTINGS, 0, 0, initial_window),
+            RawFrame::new(
+                RawFrame::WINDOW_UPDATE,
+                0,
+                0,
+                (LARGEST - 65_535).to_be_bytes(),
+            ),
+        ];
+        let frames = windows
+            .into_iter()
+            .chain(streams)
+            .flat_map(|it| it.encode());
+        soon(self.offer(Vec::from_iter(PREFACE.bytes().chain(frames)))).await
     }
 
     /// Begins HTTP/2 as a server.

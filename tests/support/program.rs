@@ -99,6 +99,14 @@ impl Program {
         kibibytes.parse::<usize>().unwrap() * 1024
     }
 
+    /// Lowers its limit on descriptors behind its back, so that the kernel is the first to refuse one.
+    pub fn limit_descriptors(&self, most: u64) {
+        use rustix::process::{Pid, Resource, Rlimit, prlimit};
+        let (current, maximum) = (Some(most), Some(most));
+        let pid = Pid::from_raw(self.pid().as_raw());
+        prlimit(pid, Resource::Nofile, Rlimit { current, maximum }).unwrap();
+    }
+
     /// How many descriptors are open.
     pub fn descriptors(&self) -> usize {
         let folder = format!("/proc/{}/fd", self.pid());

@@ -57,7 +57,12 @@ impl Wire {
     }
 
     pub async fn connect(address: SocketAddr) -> Wire {
-        Wire::new(soon(TcpStream::connect(address)).await.unwrap())
+        Wire::try_connect(address).await.unwrap()
+    }
+
+    /// A refusal by reset can come before the connection is even reported as made.
+    pub async fn try_connect(address: SocketAddr) -> io::Result<Wire> {
+        soon(TcpStream::connect(address)).await.map(Wire::new)
     }
 
     /// Connects from another address of `127.0.0.0/8`, to pass for another client.

@@ -182,7 +182,10 @@ impl Listener {
 }
 
 /// A socket that is connected to a backend, so the kernel admits nobody else's datagrams.
-pub struct Link(AsyncFd<UdpSocket>);
+pub struct Link {
+    socket: AsyncFd<UdpSocket>,
+    _descriptor: super::budget::Descriptor,
+}
 
 impl Link {
     pub fn connect(backend: SocketAddr) -> io::Result<Link> {
@@ -194,11 +197,14 @@ impl Link {
         #[cfg(not(target_os = "linux"))]
         socket.set_nonblocking(true)?;
         socket.connect(&backend.into())?;
-        register(socket.into()).map(Link)
+        Ok(Link {
+            socket: register(socket.into())?,
+            _descriptor: super::budget::Descriptor::count(),
+        })
     }
 
     pub async fn readable(&self) -> io::Result<Readable<'_>> {
-        readable(&self.0).await
+        readable(&self.socket).await
     }
 
     /// Adds the backend's replies to `batch`, bound for `path`, and says where they are.
@@ -212,7 +218,7 @@ impl Link {
 
     /// Fails only if the backend cannot be reached.
     pub fn send(&self, payload: &[u8]) -> io::Result<()> {
-        or_dropped(self.0.get_ref().send(payload)).map(drop)
+        or_dropped(self.socket.get_ref().send(payload)).map(drop)
     }
 
     /// As [`Link::send`], for the datagrams of `batch` in `range`.
@@ -220,7 +226,7 @@ impl Link {
         while range.len() > 1 {
             let run = datagrams(&batch.slots, &batch.held, range.clone());
             let run = run.map(|(_, payload)| (None, payload));
-            range.start += or_dropped(batch.link_calls.send(&self.0, None, run))?;
+            range.start += or_dropped(batch.link_calls.send(&self.socket, None, run))?;
         }
         batch.payloads(range).try_for_each(|last| self.send(last))
     }

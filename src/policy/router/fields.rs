@@ -61,7 +61,7 @@ impl FieldValues {
         for (part, name, index) in &self.indexes {
             match part {
                 Part::Header => {
-                    let values = request.fields.named(name.as_bytes());
+                    let values = request.fields.any_spelling(name.as_bytes());
                     lists.extend(values.filter_map(|value| index.get(value)));
                 }
                 Part::Query => {

@@ -4,6 +4,7 @@
 //! lists of routes. Leaping from one index's next route to another's finds those that all accept,
 //! in order. Only these have their other conditions tested.
 
+mod ambiguity;
 mod candidates;
 mod expressions;
 mod fields;
@@ -14,7 +15,7 @@ use std::fmt;
 use foldhash::HashMap;
 
 use super::{extract, path};
-use crate::config::{Conditions, Expect, PathMatch, Route};
+use crate::config::{Conditions, Expect, Frontend, PathMatch, Route};
 use crate::failure::{Failure, Reason};
 use crate::message::Request;
 use candidates::{Candidates, List};
@@ -110,7 +111,8 @@ impl Router {
     }
 
     /// The route's index, or the number of routes if none matches.
-    pub fn route(&self, routes: &[Route], request: &Request) -> Result<usize, Failure> {
+    pub fn route(&self, frontend: &Frontend, request: &Request) -> Result<usize, Failure> {
+        let routes = &frontend.routes;
         if routes.is_empty() {
             return Ok(0);
         }
@@ -123,14 +125,10 @@ impl Router {
         if raw.contains(&b'#') {
             return Err(Failure::new(Reason::BadRequest, "the path has a fragment"));
         }
-        let normalised = path::normalise(raw);
-        let index = first(&normalised);
-        let readings = path::readings(raw, &normalised);
-        if readings.iter().any(|reading| first(reading) < index) {
+        ambiguity::resolve(frontend, raw, first).ok_or_else(|| {
             let cause = "the path is ambiguous: it meets another route before it is normalised";
-            return Err(Failure::new(Reason::BadRequest, cause));
-        }
-        Ok(index)
+            Failure::new(Reason::BadRequest, cause)
+        })
     }
 
     /// Routes of a TCP frontend have no condition but the host.
@@ -219,7 +217,7 @@ fn unmet<'c>(conditions: &'c Conditions, request: &Request) -> Option<Unmet<'c>>
         return Some((|_| Mismatch::Method, ""));
     }
     for (name, expect) in &conditions.headers {
-        if !holds(expect, request.fields.named(name.as_bytes())) {
+        if !holds(expect, request.fields.any_spelling(name.as_bytes())) {
             return Some((Mismatch::Header, name));
         }
     }

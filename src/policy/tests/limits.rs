@@ -51,7 +51,7 @@ fn tcp_connections_are_limited_by_server_name() {
     let route = "pool = 'a', rate_limit = { rate = '1/h', key = 'host' }";
     let policy = policy("protocol = 'tcp'", &[route]);
     assert!(policy.needs_server_name());
-    let connect = |name| policy.decide_stream(Some(name), [10, 0, 0, 1].into(), at(0));
+    let connect = |name| policy.route_stream(Some(name), [10, 0, 0, 1].into(), at(0), &|_| true);
     assert_eq!(
         ["a", "b", "A"].map(|name| connect(name).1.is_ok()),
         [true, true, false]
@@ -75,7 +75,7 @@ fn a_split_is_exact_and_evenly_spread() {
         let total: u32 = weights.iter().sum();
         let mut counts = vec![0; weights.len()];
         for turn in 1..=total {
-            counts[split::pick(&shares, turn.into()).unwrap().0] += 1;
+            counts[steps::split::pick(&shares, turn.into()).unwrap().pool.0] += 1;
             for (count, weight) in counts.iter().zip(&weights) {
                 assert!(u32::abs_diff(count * total, weight * turn) <= 2 * total);
             }
@@ -138,7 +138,6 @@ fn grpc_has_the_sooner_deadline_and_passes_on_what_is_left() {
         assert_eq!(decided.sent("grpc-timeout"), [left]);
     }
     let pool = Pool::new("a", []);
-    assert_eq!(call("1S").forward().response_timeout(&pool), None);
     let plain = decide(&policy, "GET /\ngrpc-timeout: 1n").forward();
     assert_eq!(plain.response_timeout(&pool), Some(Duration::from_secs(1)));
     assert_eq!(plain.deadline, at(200_000));
@@ -178,4 +177,18 @@ fn only_what_is_safe_is_sent_again() {
         |retry, head| retry::after_status(retry, &request(head), StatusCode::BAD_GATEWAY);
     assert!(after_502(&eager, "GET /"));
     assert!(!after_502(&eager, "POST /") && !after_502(&usual, "GET /"));
+}
+
+#[test]
+fn a_grpc_call_is_a_post_on_a_path_that_carries_trailers() {
+    let http2 = Pool {
+        protocol: crate::config::BackendProtocol::Http2,
+        ..Pool::new("a", [])
+    };
+    let call = "POST /\nContent-Type: application/grpc\nTE: trailers";
+    assert!(is_grpc_call(&request(call), &http2));
+    assert!(!is_grpc_call(&request(call), &Pool::new("a", [])));
+    for (usual, odd) in [("POST", "PUT"), ("TE", "X"), ("grpc", "grpc-web")] {
+        assert!(!is_grpc_call(&request(&call.replace(usual, odd)), &http2));
+    }
 }

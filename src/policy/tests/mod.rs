@@ -10,7 +10,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
 use super::*;
-use crate::message::Fields;
+use crate::message::{Body, Fields};
 
 const POOLS: [&str; 3] = ["a", "b", "c"];
 
@@ -49,7 +49,7 @@ fn at(millis: u64) -> Time {
     Time::ZERO + Duration::from_millis(millis)
 }
 
-fn wall(millis: u64) -> impl FnOnce() -> SystemTime {
+fn wall(millis: u64) -> impl Fn() -> SystemTime {
     move || SystemTime::UNIX_EPOCH + Duration::from_millis(millis)
 }
 
@@ -61,16 +61,32 @@ fn values(fields: &Fields, name: &str) -> Vec<String> {
 struct Decided {
     request: Request,
     decision: Decision,
-    verdict: Verdict,
+    origin: Origin,
 }
 
 fn decide_at(policy: &Policy, mut request: Request, client: &ClientInfo, millis: u64) -> Decided {
     let rng = &mut SmallRng::seed_from_u64(millis);
-    let (decision, verdict) = policy.decide(&mut request, client, at(millis), wall(millis), rng);
+    ensure_request_id(&mut request.fields, rng);
+    let (mut decision, routed) = policy.route(&mut request, client);
+    let (mut steps, grpc) = (decision.steps, request.is_grpc());
+    let mut context = StepContext {
+        request: &mut request,
+        decision: &mut decision,
+        client,
+        now: at(millis),
+        wall_clock: &wall(millis),
+        is_usable: &|_| true,
+        dry_run: false,
+    };
+    let reply = match routed {
+        Ok(()) => (steps.try_for_each(|step| policy.run_step(step, &mut context))).break_value(),
+        Err(failure) => Some(Reply::failure(failure, grpc)),
+    };
+    let origin = || policy.origin(&decision, &request, client, at(millis));
     Decided {
+        origin: reply.map_or_else(origin, Origin::Reply),
         request,
         decision,
-        verdict,
     }
 }
 
@@ -81,16 +97,19 @@ fn decide(policy: &Policy, head: &str) -> Decided {
 impl Decided {
     /// The pool's name, the reply's status, or the failure's reason.
     fn outcome(&self) -> &str {
-        match &self.verdict {
-            Verdict::Forward(forward) => POOLS[forward.pool.0],
-            Verdict::Reply(reply) => reply.response.status.as_str(),
-            Verdict::Refuse(failure, _) => failure.reason.name(),
+        match &self.origin {
+            Origin::Pool(forward) => POOLS[forward.pool.0],
+            Origin::Reply(Reply {
+                failure: Some(failure),
+                ..
+            }) => failure.reason.name(),
+            Origin::Reply(reply) => reply.response.status.as_str(),
         }
     }
 
     fn forward(&self) -> Forward {
-        match &self.verdict {
-            Verdict::Forward(forward) => *forward,
+        match &self.origin {
+            Origin::Pool(forward) => *forward,
             other => panic!("not forwarded: {other:?}"),
         }
     }
@@ -100,11 +119,9 @@ impl Decided {
     }
 
     fn replied(&self, name: &str) -> Vec<String> {
-        match &self.verdict {
-            Verdict::Reply(reply) | Verdict::Refuse(_, reply) => {
-                values(&reply.response.fields, name)
-            }
-            Verdict::Forward(_) => panic!("forwarded"),
+        match &self.origin {
+            Origin::Reply(reply) => values(&reply.response.fields, name),
+            Origin::Pool(_) => panic!("forwarded"),
         }
     }
 

@@ -182,17 +182,17 @@ fn the_sticky_cookie_is_secure_on_tls() {
 #[test]
 fn own_replies_say_why_and_name_no_backend() {
     let failure = Failure::new(Reason::ConnectFailed, "10.0.0.1:9000 refused");
-    let Reply { response, body } = Reply::failure(&failure, false);
+    let Reply { response, body, .. } = Reply::failure(failure.clone(), false);
     assert_eq!(response.status, 502);
     assert_eq!(body, "connect_failed: could not connect to a backend\n");
     let expected = r#"evenkeel; error=connection_refused; details="connect_failed"; sent=?0"#;
     assert_eq!(values(&response.fields, "proxy-status"), [expected]);
 
     let failure = Failure::new(Reason::BadRequest, "100%\r\nwrong");
-    let Reply { response, .. } = Reply::failure(&failure, true);
+    let Reply { response, .. } = Reply::failure(failure.clone(), true);
     assert_eq!(
         (response.status, response.body),
-        (StatusCode::OK, Body::None)
+        (StatusCode::OK, Body::Sized(0))
     );
     assert_eq!(
         values(&response.fields, "grpc-message"),
@@ -208,7 +208,7 @@ fn the_manual_has_every_reason_as_it_is_sent() {
         if reason == Reason::ClientGone {
             continue;
         }
-        let fields = Reply::failure(&Failure::new(reason, ""), true)
+        let fields = Reply::failure(Failure::new(reason, ""), true)
             .response
             .fields;
         let header = values(&fields, "proxy-status").concat();

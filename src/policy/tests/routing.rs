@@ -117,7 +117,7 @@ fn tcp_is_routed_by_server_name() {
     let policy = policy("protocol = 'tcp'", &["host = '*.b', pool = 'b'"]);
     assert!(policy.needs_server_name());
     let route = |name| {
-        let (route, forward) = policy.decide_stream(name, [10, 0, 0, 1].into(), at(0));
+        let (route, forward) = policy.route_stream(name, [10, 0, 0, 1].into(), at(0), &|_| true);
         (route, forward.map(|f| f.pool.0).map_err(|f| f.reason))
     };
     assert_eq!(route(Some("A.b")), (0, Ok(1)));

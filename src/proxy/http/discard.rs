@@ -5,6 +5,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::net::{Stream, Timer, clock};
+use crate::proxy::tasks::TaskHandle;
 use crate::wire::{Piece, Source};
 
 /// How much of a body that has already arrived is dropped to keep its connection.
@@ -20,12 +21,14 @@ pub fn arrived(source: &mut impl Source) -> bool {
 
 /// Drops what comes until the client stops. Cutting it off instead takes a reset, and many clients
 /// then lose the response that they have yet to read (RFC 9112 section 9.6).
-pub async fn linger(source: &mut impl Source, timer: &mut Timer) {
-    let mut heard_at = clock::now();
-    let limit = heard_at + LONGEST_LINGER;
+pub async fn linger(source: &mut impl Source, (timer, task): (&mut Timer, &TaskHandle)) {
+    let began = clock::now();
+    let (mut heard_at, limit) = (began, began + LONGEST_LINGER);
     poll_fn(|cx| {
         let mut dropped = 0;
-        if poll_discard(cx, source, &mut dropped, usize::MAX).is_ready() {
+        if poll_discard(cx, source, &mut dropped, usize::MAX).is_ready()
+            || task.is_evicted_if_stalled(began)
+        {
             return Poll::Ready(());
         }
         if dropped > 0 {
@@ -37,10 +40,10 @@ pub async fn linger(source: &mut impl Source, timer: &mut Timer) {
 }
 
 /// Closes the sending half, and lingers.
-pub async fn close(stream: &mut Stream, timer: &mut Timer) {
+pub async fn close(stream: &mut Stream, task: (&mut Timer, &TaskHandle)) {
     // What doesn't go at once is the rest of a response that has already failed.
     if let Poll::Ready(Ok(())) = poll_fn(|cx| Poll::Ready(stream.poll_shut_down(cx))).await {
-        linger(stream, timer).await;
+        linger(stream, task).await;
     }
 }
 

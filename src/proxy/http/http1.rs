@@ -6,14 +6,17 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 
-use super::exchange::exchange;
-use super::{discard, http2, reply};
+use super::exchange::{exchange, refuse_unread};
+use super::{discard, http2};
 use crate::failure::Failure;
 use crate::message::Name;
 use crate::net::{Stream, Timer, clock};
 use crate::policy::Reply;
 use crate::proxy::blame;
 use crate::proxy::client::{ClientConnection, HandshakeError, read_until};
+use crate::proxy::overload::{Activity, Usage};
+use crate::proxy::record::RequestRecord;
+use crate::proxy::tasks::{Kind, TaskHandle};
 use crate::wire::http1::Connection;
 use crate::wire::http2::PREFACE;
 
@@ -21,6 +24,7 @@ struct Http1Driver {
     conn: ClientConnection,
     connection: Connection,
     timer: Timer,
+    task: TaskHandle,
     /// No request has been read yet.
     fresh: bool,
 }
@@ -36,16 +40,19 @@ enum Next {
 }
 
 pub fn spawn(conn: ClientConnection, stream: Stream) {
-    let task = conn.frontend.register();
+    let task = conn
+        .frontend
+        .register(Kind::Connection, conn.client.peer, Usage::default());
     let connection = Connection::new(stream);
     let mut driver = Http1Driver {
         conn,
         connection,
         timer: Timer::default(),
+        task,
         fresh: true,
     };
     tokio::task::spawn_local(async move {
-        task.take().await;
+        driver.task.attach().await;
         let mut next = Next::Request;
         while next == Next::Request && poll_fn(|cx| driver.poll_next_request(cx)).await {
             next = match driver.fresh {
@@ -53,17 +60,17 @@ pub fn spawn(conn: ClientConnection, stream: Stream) {
                 false => Box::pin(driver.serve()).await,
             };
         }
-        let (connection, timer) = (&mut driver.connection, &mut driver.timer);
+        let (connection, task) = (&mut driver.connection, (&mut driver.timer, &driver.task));
         if next == Next::Http2 {
-            Box::pin(http2::serve(driver.conn, &mut connection.stream, timer)).await;
+            Box::pin(http2::serve(driver.conn, &mut connection.stream, task)).await;
         } else if next == Next::Close && connection.should_linger() {
-            Box::pin(discard::close(&mut connection.stream, timer)).await;
+            Box::pin(discard::close(&mut connection.stream, task)).await;
         }
     });
 }
 
 impl Http1Driver {
-    /// True once the client begins to send. False if it leaves, or is idle for too long.
+    /// True once the client begins to send. False if it leaves, is idle for too long, or is evicted.
     fn poll_next_request(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
         loop {
             // A PROXY header may begin with one.
@@ -82,11 +89,14 @@ impl Http1Driver {
         }
         let (frontend, since) = (&self.conn.frontend, self.conn.active_at.get());
         let timeouts = frontend.snapshot().plan.settings.timeouts;
-        let timeout = if self.fresh {
-            timeouts.header
-        } else {
-            timeouts.idle
+        // A client would not send its first request again if its connection closed under it.
+        let (timeout, activity) = match self.fresh {
+            true => (timeouts.header, Activity::Stalled),
+            false => (timeouts.idle, Activity::Idle),
         };
+        if self.task.is_evicted_while(activity, since) {
+            return Poll::Ready(false);
+        }
         self.timer
             .poll(
                 cx,
@@ -95,38 +105,35 @@ impl Http1Driver {
             .map(|()| false)
     }
 
-    /// Greets the client, learns which version it speaks, and serves its first request.
+    /// Makes any handshake, learns which version it speaks, and serves its first request.
     async fn open(&mut self) -> Next {
         match self.speaks_http2().await {
             Ok(true) => Next::Http2,
             Ok(false) => self.serve().await,
             Err(HandshakeError::Silent) => Next::Leave,
-            Err(HandshakeError::Failed(failure)) => self.refuse(&failure).await,
+            Err(HandshakeError::Failed(failure)) => self.refuse(failure).await,
         }
     }
 
     async fn speaks_http2(&mut self) -> Result<bool, HandshakeError> {
         let (snapshot, stream) = (self.conn.frontend.snapshot(), &mut self.connection.stream);
+        let (since, timer) = (self.conn.active_at.get(), &mut self.timer);
         if snapshot.plan.settings.proxy_protocol || snapshot.plan.tls.is_some() {
-            Box::pin(
-                self.conn
-                    .handshake(&snapshot, stream, &mut self.timer, false),
-            )
-            .await?;
+            let handshake = self.conn.handshake(&snapshot, stream, timer, false);
+            let outcome = Box::pin(self.task.awaiting_client(since, handshake)).await;
+            outcome.ok_or_else(blame::evicted)??;
+            self.task.begin(self.conn.client.peer, Usage::default());
         }
         if stream.tls().and_then(|tls| tls.alpn_protocol()) == Some(b"h2") {
             return Ok(true);
         }
-        let deadline = self
-            .conn
-            .active_at
-            .get()
-            .deadline(snapshot.plan.settings.timeouts.header);
+        let deadline = since.deadline(snapshot.plan.settings.timeouts.header);
         let is_preface = |input: &[u8]| {
             let undecided = input.len() < PREFACE.len() && PREFACE.starts_with(input);
             (!undecided).then(|| input.starts_with(PREFACE))
         };
-        read_until(stream, &mut self.timer, deadline, is_preface).await
+        let reading = read_until(stream, timer, deadline, is_preface);
+        (self.task.awaiting_client(since, reading).await).ok_or_else(blame::evicted)?
     }
 
     /// Reads the request that has begun to arrive, and answers it.
@@ -135,6 +142,7 @@ impl Http1Driver {
             conn,
             connection,
             timer,
+            task,
             fresh,
         } = self;
         let snapshot = conn.frontend.snapshot();
@@ -144,22 +152,25 @@ impl Http1Driver {
         let head = poll_fn(|cx| match connection.poll_request(cx) {
             Poll::Ready(head) => Poll::Ready(head.map_err(blame::client)),
             Poll::Pending => {
-                let deadline = began
-                    .get_or_insert_with(clock::now)
-                    .deadline(snapshot.plan.settings.timeouts.header);
+                let since = *began.get_or_insert_with(clock::now);
+                if task.is_evicted_if_stalled(since) {
+                    return Poll::Ready(Err(blame::evicted()));
+                }
+                let deadline = since.deadline(snapshot.plan.settings.timeouts.header);
                 timer.poll(cx, deadline).map(|()| Err(blame::late_head()))
             }
         });
         let mut request = match head.await {
             Ok(request) => request,
-            Err(failure) => return Box::pin(self.refuse(&failure)).await,
+            Err(failure) => return Box::pin(self.refuse(failure)).await,
         };
         // A reload may have come while the head did.
         let snapshot = conn.frontend.snapshot();
         if snapshot.needs_local_address || request.fields.get(Name::Host).is_none() {
             conn.learn_local_address(&connection.stream);
         }
-        exchange(conn, &snapshot, connection, timer, &mut request).await;
+        exchange(conn, &snapshot, connection, (timer, task), &mut request).await;
+        task.hold(Usage::default());
         if connection.is_reusable() {
             Next::Request
         } else {
@@ -167,15 +178,24 @@ impl Http1Driver {
         }
     }
 
-    async fn refuse(&mut self, failure: &Failure) -> Next {
-        let mid_handshake = self.connection.stream.tls().is_some() && !self.conn.client.tls;
-        let client = (!mid_handshake).then_some(&mut self.connection);
-        let reply = Reply::failure(failure, false);
-        reply::refuse(&self.conn, client, &mut self.timer, failure, reply).await;
-        if mid_handshake {
-            Next::Leave
-        } else {
-            Next::Close
+    async fn refuse(&mut self, failure: Failure) -> Next {
+        let conn = &self.conn;
+        if self.connection.stream.tls().is_some() && !conn.client.tls {
+            // In the middle of a TLS handshake there is no way to tell the client.
+            let record = RequestRecord::open(conn.client.peer, clock::now());
+            record.close(
+                &conn.frontend,
+                &conn.frontend.snapshot(),
+                None,
+                Some(&failure),
+            );
+            return Next::Leave;
         }
+        let (task, reply) = (
+            (&mut self.timer, &self.task),
+            Reply::failure(failure, false),
+        );
+        refuse_unread(conn, &mut self.connection, task, reply).await;
+        Next::Close
     }
 }

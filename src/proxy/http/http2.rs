@@ -2,106 +2,168 @@
 
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Bytes;
 use h2::RecvStream;
-use h2::server::SendResponse;
 
-use super::{discard, streams};
+use super::discard;
+use super::streams::{self, Http2Client};
+use crate::message::Name;
+use crate::net::budget::{self, Level};
 use crate::net::{Stream, Timer, clock};
+use crate::policy::Reply;
 use crate::proxy::blame;
 use crate::proxy::client::ClientConnection;
+use crate::proxy::overload::{Activity, Resource, Usage, Verdict};
 use crate::proxy::record::RequestRecord;
+use crate::proxy::tasks::TaskHandle;
+use crate::time::Time;
 use crate::wire::TransportError;
-use crate::wire::http2::{self, MOST_CLIENT_STREAMS, ServerConnection};
+use crate::wire::http2::{self, MOST_CLIENT_STREAMS, Responder, ServerConnection};
 
 /// How long a client with no streams has to acknowledge a `GOAWAY`.
 const GOAWAY_TIMEOUT: Duration = Duration::from_secs(2);
+/// About what `h2` keeps, in KiB, for a connection, and for each stream that has ever been open on
+/// it at the same time.
+const CONNECTION_COST: usize = 32;
+const STREAM_COST: usize = 2;
+/// While the budget is full, only so many of a connection's streams wait for room.
+const MOST_WAITING: usize = 8;
 
 struct Http2Driver<'a> {
     /// Each exchange under way holds one reference.
-    conn: &'a Rc<ClientConnection>,
+    client: &'a Rc<Http2Client>,
     connection: ServerConnection<'a>,
     timer: &'a mut Timer,
-    /// No stream has been opened yet.
-    fresh: bool,
+    task: &'a TaskHandle,
+    /// The most streams that have been open at once.
+    peak_streams: usize,
     going_away: bool,
 }
 
-pub async fn serve(mut conn: ClientConnection, stream: &mut Stream, timer: &mut Timer) {
+#[derive(PartialEq)]
+enum Ending {
+    Finished,
+    Evicted,
+}
+
+pub async fn serve(
+    mut conn: ClientConnection,
+    stream: &mut Stream,
+    (timer, task): (&mut Timer, &TaskHandle),
+) {
     conn.learn_local_address(stream);
-    let conn = Rc::new(conn);
-    // A connection that merely breaks is a failure only of the exchanges on it, which say so.
-    if let Err(error @ TransportError::Malformed(_)) = serve_streams(&conn, stream, timer).await {
-        let ClientConnection {
-            frontend, client, ..
-        } = &*conn;
-        let record = RequestRecord::open(client.peer, clock::now());
-        record.close(
-            frontend,
-            &frontend.snapshot(),
-            None,
-            Some(&blame::client(error)),
-        );
+    task.hold(Usage::new(CONNECTION_COST, 0));
+    let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let client = Rc::new(Http2Client::new(conn, waker));
+    let ending = serve_streams(&client, stream, timer, task).await;
+    task.hold(Usage::default());
+    match ending {
+        Ok(Ending::Evicted) => return,
+        Err(error @ TransportError::Malformed(_)) => {
+            let ClientConnection {
+                frontend, client, ..
+            } = &client.conn;
+            let record = RequestRecord::open(client.peer, clock::now());
+            record.close(
+                frontend,
+                &frontend.snapshot(),
+                None,
+                Some(&blame::client(error)),
+            );
+        }
+        // A connection that merely breaks is a failure only of the exchanges on it, which say so.
+        Ok(Ending::Finished) | Err(_) => {}
     }
     // A client acknowledges what it reads, and the kernel may still hold the end of a response.
-    discard::close(stream, timer).await;
+    discard::close(stream, (timer, task)).await;
 }
 
 async fn serve_streams(
-    conn: &Rc<ClientConnection>,
+    client: &Rc<Http2Client>,
     stream: &mut Stream,
     timer: &mut Timer,
-) -> Result<(), TransportError> {
-    let settings = conn.frontend.snapshot().plan.settings.clone();
-    let deadline = conn.active_at.get().deadline(settings.timeouts.header);
-    let accepting = http2::accept(stream, settings.max_header_size);
+    task: &TaskHandle,
+) -> Result<Ending, TransportError> {
+    let (settings, since) = (
+        client.conn.frontend.snapshot().plan.settings.clone(),
+        client.conn.active_at.get(),
+    );
+    let deadline = since.deadline(settings.timeouts.header);
+    let accepting = timer.limit(deadline, http2::accept(stream, settings.max_header_size));
     drop(settings);
-    let Some(Ok(connection)) = Box::pin(timer.limit(deadline, accepting)).await else {
-        return Ok(());
+    let Some(Some(Ok(connection))) = Box::pin(task.awaiting_client(since, accepting)).await else {
+        return Ok(Ending::Finished);
     };
     let mut driver = Http2Driver {
-        conn,
+        client,
         connection,
         timer,
-        fresh: true,
+        task,
+        peak_streams: 0,
         going_away: false,
     };
     poll_fn(|cx| driver.poll(cx)).await
 }
 
 impl Http2Driver<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Ending, TransportError>> {
+        let conn = &self.client.conn;
         loop {
-            if self.conn.frontend.is_closing() {
+            if conn.frontend.is_closing() {
                 self.go_away();
             }
+            let (mut open, mut refused) = (self.exchanges(), false);
+            let was_idle = open == 0;
             while let Poll::Ready(stream) = self.connection.poll_accept(cx) {
                 let Some((request, responder)) = stream.transpose()? else {
-                    return Poll::Ready(Ok(()));
+                    return Poll::Ready(Ok(Ending::Finished));
                 };
-                self.accept(request, responder);
+                open = (open + 1).min(MOST_CLIENT_STREAMS as usize);
+                if open > self.peak_streams {
+                    self.peak_streams = open;
+                    self.task
+                        .hold(Usage::new(CONNECTION_COST + STREAM_COST * open, 0));
+                }
+                refused |= !self.accept(request, responder);
             }
-            let timeouts = self.conn.frontend.snapshot().plan.settings.timeouts;
-            let exchanges = Rc::strong_count(self.conn) > 1;
-            let timeout = match (self.going_away, self.fresh) {
+            let (busy, fresh) = (self.exchanges() > 0, self.peak_streams == 0);
+            // Only closing it frees what a flood of streams has made `h2` set aside.
+            let floods = refused && was_idle && budget::memory().reaches(Level::Full);
+            if floods || self.is_evicted(busy, fresh) {
+                // The `GOAWAY` tells the client that it may send its next request elsewhere.
+                self.connection.abrupt_shutdown(h2::Reason::NO_ERROR);
+                let _ = self.connection.poll_closed(cx);
+                return Poll::Ready(Ok(Ending::Evicted));
+            }
+            let timeouts = conn.frontend.snapshot().plan.settings.timeouts;
+            let timeout = match (self.going_away, fresh) {
                 // What is left of finished exchanges is waiting for the client to take it.
-                (true, _) if !exchanges && self.connection.has_streams() => timeouts.stall,
+                (true, _) if !busy && self.connection.has_streams() => timeouts.stall,
                 (true, _) => Some(GOAWAY_TIMEOUT),
                 (false, true) => timeouts.header,
                 (false, false) => timeouts.idle,
             };
-            std::task::ready!(
-                self.timer
-                    .poll(cx, self.conn.active_at.get().deadline(timeout))
-            );
-            match (exchanges, self.going_away) {
-                (true, _) => self.conn.active_at.set(clock::now()),
+            ready!(self.timer.poll(cx, conn.active_at.get().deadline(timeout)));
+            match (busy, self.going_away) {
+                (true, _) => conn.active_at.set(clock::now()),
                 (false, false) => self.go_away(),
-                (false, true) => return Poll::Ready(Ok(())),
+                (false, true) => return Poll::Ready(Ok(Ending::Finished)),
             }
+        }
+    }
+
+    fn exchanges(&self) -> usize {
+        Rc::strong_count(self.client) - 1
+    }
+
+    fn is_evicted(&self, busy: bool, fresh: bool) -> bool {
+        let since = self.client.conn.active_at.get();
+        match (busy, fresh || self.client.unsent.bytes() > 0) {
+            (true, _) => self.task.is_evicted_while(Activity::Busy, Time::NEVER),
+            (false, true) => self.task.is_evicted_while(Activity::Stalled, since),
+            (false, false) => self.task.is_evicted_while(Activity::Idle, since),
         }
     }
 
@@ -109,16 +171,36 @@ impl Http2Driver<'_> {
     fn go_away(&mut self) {
         if !std::mem::replace(&mut self.going_away, true) {
             self.connection.graceful_shutdown();
-            self.conn.active_at.set(clock::now());
+            self.client.conn.active_at.set(clock::now());
         }
     }
 
-    fn accept(&mut self, request: http::Request<RecvStream>, mut responder: SendResponse<Bytes>) {
-        self.fresh = false;
+    /// False if the budget has no room for the stream.
+    fn accept(&mut self, request: http::Request<RecvStream>, mut responder: Responder) -> bool {
         // A stream that its client resets stops counting at once, but its task has yet to end.
-        if Rc::strong_count(self.conn) > 2 * MOST_CLIENT_STREAMS as usize {
-            return responder.send_reset(h2::Reason::REFUSED_STREAM);
+        if self.exchanges() >= 2 * MOST_CLIENT_STREAMS as usize {
+            responder.send_reset(h2::Reason::REFUSED_STREAM);
+            return true;
         }
-        streams::serve(self.conn.clone(), request, responder);
+        // Here, and not only in its task: a flood of streams is accepted before any task runs.
+        let ClientConnection {
+            frontend, client, ..
+        } = &self.client.conn;
+        let verdict = frontend.verdict(Resource::Memory, client.peer);
+        if verdict == Verdict::Admit
+            || (verdict == Verdict::Wait && self.exchanges() < MOST_WAITING)
+        {
+            streams::serve(self.client.clone(), request, responder);
+            return true;
+        }
+        let failure = Resource::Memory.failure(verdict);
+        let mut reply = Reply::failure(failure, streams::is_grpc(&request));
+        let head = &mut reply.response;
+        head.fields.remove(Name::ContentLength);
+        http2::refuse(responder, head);
+        let mut record = RequestRecord::open(client.peer, clock::now());
+        record.status = Some(head.status);
+        record.close(frontend, &frontend.snapshot(), None, reply.failure.as_ref());
+        false
     }
 }

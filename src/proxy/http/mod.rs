@@ -1,13 +1,15 @@
 //! HTTP: a driver for each version's connections, and one exchange for both.
 
-mod attempt;
+mod client_end;
 mod discard;
 mod exchange;
+mod filters;
 mod http1;
 mod http2;
-mod reply;
+mod origin;
+mod relay;
+mod steps;
 mod streams;
-mod transfer;
 mod upload;
 
 pub use http1::spawn;

@@ -6,21 +6,20 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 
-use bytes::Bytes;
 use h2::RecvStream;
-use h2::server::SendResponse;
 use http::Method;
 use http::header::CONTENT_TYPE;
 
-use super::exchange::exchange;
-use super::{discard, reply};
+use super::discard;
+use super::exchange::{exchange, refuse_unread};
 use crate::message::{self, Body};
 use crate::net::Timer;
 use crate::policy::Reply;
 use crate::proxy::blame;
 use crate::proxy::client::ClientConnection;
-use crate::proxy::tasks::TaskHandle;
-use crate::wire::http2::ClientStream;
+use crate::proxy::overload::Usage;
+use crate::proxy::tasks::{Kind, TaskHandle};
+use crate::wire::http2::{ClientStream, Responder, Unsent};
 
 const MOST_IDLE: usize = 1024;
 
@@ -30,21 +29,48 @@ thread_local! {
 
 type Inbox = Rc<Cell<Option<Job>>>;
 
-struct Job {
-    conn: Rc<ClientConnection>,
-    task: TaskHandle,
-    request: http::Request<RecvStream>,
-    responder: SendResponse<Bytes>,
+/// What the streams of one connection share.
+pub struct Http2Client {
+    pub conn: ClientConnection,
+    pub unsent: Rc<Unsent>,
+    /// Of the connection's own task.
+    waker: Waker,
 }
 
-pub fn serve(
-    conn: Rc<ClientConnection>,
+impl Http2Client {
+    pub fn new(conn: ClientConnection, waker: Waker) -> Http2Client {
+        Http2Client {
+            conn,
+            unsent: Rc::default(),
+            waker,
+        }
+    }
+}
+
+struct Job {
+    client: Rc<Http2Client>,
+    /// How many other streams were open when this one was accepted.
+    siblings: usize,
+    task: TaskHandle,
     request: http::Request<RecvStream>,
-    responder: SendResponse<Bytes>,
-) {
+    responder: Responder,
+}
+
+pub fn is_grpc<B>(request: &http::Request<B>) -> bool {
+    let content_type = request.headers().get(CONTENT_TYPE);
+    content_type.is_some_and(|value| message::is_grpc(value.as_bytes()))
+}
+
+/// `client` is one reference more than those of the connection and of its other streams.
+pub fn serve(client: Rc<Http2Client>, request: http::Request<RecvStream>, responder: Responder) {
     let job = Some(Job {
-        task: conn.frontend.register(),
-        conn,
+        task: (client.conn.frontend).register(
+            Kind::Stream,
+            client.conn.client.peer,
+            Usage::NEW_REQUEST,
+        ),
+        siblings: Rc::strong_count(&client) - 2,
+        client,
         request,
         responder,
     });
@@ -72,36 +98,41 @@ async fn work(inbox: Inbox) {
 
 impl Job {
     async fn run(self, timer: &mut Timer) {
-        let (conn, snapshot) = (&*self.conn, self.conn.frontend.snapshot());
-        self.task.take().await;
-        let is_head = self.request.method() == Method::HEAD;
-        let content_type = self.request.headers().get(CONTENT_TYPE);
-        let is_grpc = content_type.is_some_and(|value| message::is_grpc(value.as_bytes()));
-        let (mut client, request) = ClientStream::new(
+        let (conn, task) = (&self.client.conn, &self.task);
+        task.attach().await;
+        let (is_head, is_grpc) = (
+            self.request.method() == Method::HEAD,
+            is_grpc(&self.request),
+        );
+        let (snapshot, unsent) = (conn.frontend.snapshot(), self.client.unsent.clone());
+        let max_head = snapshot.plan.settings.max_header_size;
+        let (mut stream, request) = ClientStream::new(
             self.request,
             self.responder,
-            snapshot.plan.settings.max_header_size,
+            unsent,
+            self.siblings,
+            max_head,
         );
         match request.map_err(blame::client) {
-            Ok(ref mut request) => exchange(conn, &snapshot, &mut client, timer, request).await,
+            Ok(ref mut request) => {
+                exchange(conn, &snapshot, &mut stream, (timer, task), request).await
+            }
             Err(failure) => {
-                let mut reply = Reply::failure(&failure, is_grpc);
+                let mut reply = Reply::failure(failure, is_grpc);
                 if is_head {
                     reply.response.body = Body::None;
                 }
-                Box::pin(reply::refuse(
-                    conn,
-                    Some(&mut client),
-                    timer,
-                    &failure,
-                    reply,
-                ))
-                .await
+                Box::pin(refuse_unread(conn, &mut stream, (timer, task), reply)).await
             }
         }
         // A gRPC client goes on sending until it is reset, and expects that.
-        if client.is_still_sending() && !is_grpc {
-            Box::pin(discard::linger(&mut client, timer)).await;
+        if stream.is_still_sending() && !is_grpc {
+            task.hold(Usage::default());
+            Box::pin(discard::linger(&mut stream, (timer, task))).await;
+        }
+        // The connection is idle from now on, which its own task has to note.
+        if Rc::strong_count(&self.client) == 2 {
+            self.client.waker.wake_by_ref();
         }
     }
 }

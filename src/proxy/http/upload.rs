@@ -4,41 +4,145 @@ use std::task::{Context, Poll, ready};
 
 use crate::message::Fields;
 use crate::net::Socket;
+use crate::net::budget::Charge;
 use crate::policy::Policy;
+use crate::proxy::overload::Resource;
 use crate::wire::{Piece, Source, TransportError};
 
-const MOST_HELD: usize = 64 * 1024;
+pub const MOST_HELD: usize = 64 * 1024;
 
 /// What has been taken from the client so far.
+#[derive(Clone)]
 pub struct Upload<'a> {
     /// Every byte taken, for as long as a retry is possible.
-    held: Option<Vec<u8>>,
+    held: Option<Held>,
     /// How much of `held` the current attempt has had.
     replayed: usize,
     /// The end has been read, with these trailers.
     end: Option<Option<Box<Fields>>>,
-    pub taken: u64,
+    taken: u64,
     max_body: u64,
     policy: &'a Policy,
     route: usize,
 }
 
+#[derive(Default)]
+struct Held {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl Clone for Held {
+    fn clone(&self) -> Held {
+        let mut copy = Held::default();
+        copy.extend(&self.bytes);
+        copy
+    }
+}
+
+impl Held {
+    fn reserve(&mut self, more: usize) {
+        self.bytes.reserve(more);
+        self.charge.set(self.bytes.capacity());
+    }
+
+    fn extend(&mut self, data: &[u8]) {
+        self.reserve(data.len());
+        self.bytes.extend_from_slice(data);
+    }
+
+    fn len(&self) -> usize {
+        self.bytes.len()
+    }
+}
+
 impl<'a> Upload<'a> {
-    pub fn new(policy: &'a Policy, route: usize, max_body: Option<u64>) -> Upload<'a> {
+    pub fn new(policy: &'a Policy, route: usize) -> Upload<'a> {
         Upload {
-            held: Some(Vec::new()),
+            held: Some(Held::default()),
             replayed: 0,
             end: None,
             taken: 0,
-            max_body: max_body.unwrap_or(u64::MAX),
+            max_body: u64::MAX,
             policy,
             route,
         }
     }
 
+    pub fn limit(&mut self, max_body: Option<u64>) {
+        self.max_body = max_body.unwrap_or(u64::MAX);
+    }
+
+    /// The bytes that have been taken from the client.
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    /// The body's length, if all of it is held.
+    pub fn whole_length(&self) -> Option<usize> {
+        self.end.as_ref().and(self.held.as_ref()).map(Held::len)
+    }
+
+    /// Sets memory aside for a body that is about to be read ahead.
+    pub fn reserve(&mut self, length: usize) {
+        self.held.iter_mut().for_each(|held| held.reserve(length));
+    }
+
+    /// Reads the body before any attempt has begun, up to its end or as much as can be held.
+    pub fn poll_read_ahead(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &mut impl Source,
+    ) -> Poll<Result<(), TransportError>> {
+        while self.end.is_none()
+            && let Some(data) = ready!(self.poll_client(cx, client))?
+            && let Some(held) = self
+                .held
+                .as_mut()
+                .filter(|it| it.len() + data.len() <= MOST_HELD)
+        {
+            let count = data.len();
+            held.extend(data);
+            self.taken += count as u64;
+            client.consume(count);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// The client's next data, or `None` at the end, which is then noted.
+    #[inline]
+    fn poll_client<'c>(
+        &mut self,
+        cx: &mut Context<'_>,
+        client: &'c mut impl Source,
+    ) -> Poll<Result<Option<&'c [u8]>, TransportError>> {
+        Poll::Ready(match ready!(client.poll_piece(cx))? {
+            Piece::Data(data) if self.taken + data.len() as u64 > self.max_body => {
+                Err(TransportError::BodyTooLarge)
+            }
+            Piece::Data(data) => Ok(Some(data)),
+            Piece::End(mut trailers) => {
+                if let Some(trailers) = &mut trailers {
+                    self.policy.screen_request(self.route, trailers);
+                }
+                self.end = Some(trailers.map(Box::new));
+                Ok(None)
+            }
+        })
+    }
+
     /// Whether another attempt could send the whole body.
     pub fn is_held(&self) -> bool {
         self.held.is_some()
+    }
+
+    pub fn route(&self) -> usize {
+        self.route
+    }
+
+    /// Goes on from where an attempt has got to in a clone of this upload.
+    pub fn resume_from(&mut self, clone: &Upload) {
+        self.replayed = clone.replayed;
     }
 
     pub fn rewind(&mut self) {
@@ -75,34 +179,25 @@ impl<S: Source> Source for Reader<'_, '_, S> {
             .as_ref()
             .is_none_or(|held| upload.replayed == held.len());
         if !self.fresh {
-            let held = upload.held.as_deref().unwrap_or_default();
+            let held = upload.held.as_ref().map_or(&[][..], |held| &held.bytes);
             return Poll::Ready(Ok(Piece::Data(&held[upload.replayed..])));
         }
-        if upload.end.is_none() {
-            match ready!(self.client.poll_piece(cx))? {
-                Piece::Data(data) if upload.taken + data.len() as u64 > upload.max_body => {
-                    return Poll::Ready(Err(TransportError::BodyTooLarge));
-                }
-                Piece::Data(data) => {
-                    upload
-                        .held
-                        .take_if(|held| held.len() + data.len() > MOST_HELD);
-                    upload
-                        .held
-                        .iter_mut()
-                        .for_each(|held| held.extend_from_slice(data));
-                    return Poll::Ready(Ok(Piece::Data(data)));
-                }
-                Piece::End(mut trailers) => {
-                    if let Some(trailers) = &mut trailers {
-                        upload.policy.screen_trailers(upload.route, trailers);
-                    }
-                    upload.end = Some(trailers.map(Box::new));
-                }
-            }
+        if upload.end.is_none()
+            && let Some(data) = ready!(upload.poll_client(cx, self.client))?
+        {
+            let too_much = |held: &mut Held| {
+                held.len() + data.len() > MOST_HELD || Resource::Memory.is_short()
+            };
+            upload.held.take_if(too_much);
+            upload.held.iter_mut().for_each(|held| held.extend(data));
+            return Poll::Ready(Ok(Piece::Data(data)));
         }
         let trailers = upload.end.as_ref().and_then(Option::as_deref);
         Poll::Ready(Ok(Piece::End(trailers.cloned())))
+    }
+
+    fn limit_reads(&mut self, bytes: usize) {
+        self.client.limit_reads(bytes);
     }
 
     fn consume(&mut self, count: usize) {

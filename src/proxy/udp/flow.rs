@@ -10,12 +10,15 @@ use std::time::Duration;
 
 use super::Port;
 use super::held::Held;
-use crate::balance::{Acquired, Lease, Request, State, Ticket, Tried};
+use crate::balance::{Acquired, Lease, Request, State, Ticket};
 use crate::config::{Address, PoolId, Udp};
 use crate::failure::{Failure, Reason, Side};
 use crate::net::datagram::{Batch, Link, Path, Readable};
 use crate::net::{Timer, clock};
+use crate::proxy::attempts::Attempts;
+use crate::proxy::overload::Usage;
 use crate::proxy::record::RequestRecord;
+use crate::proxy::tasks::{Kind, TaskHandle};
 use crate::proxy::{FrontendSnapshot, Permit, WorkerPool};
 use crate::time::Time;
 use crate::upstream::connect_failure;
@@ -31,13 +34,13 @@ pub struct Flow<'a> {
     stage: Stage,
     permit: Option<Permit>,
     record: RequestRecord,
-    tried: Tried,
+    attempts: Attempts,
+    /// Counts the flow against the budget until it is over.
+    task: Option<TaskHandle>,
     /// Every datagram so far, until one is known to have arrived or there is no room for one.
     held: Option<Held<'a>>,
     /// Replies still expected, with `udp.replies`.
     owed: u64,
-    /// When the current stage began.
-    began: Time,
     active_at: Time,
     /// The first datagram since the last reply; `NEVER` if there is none.
     unanswered_since: Time,
@@ -74,12 +77,12 @@ impl<'a> Flow<'a> {
             path,
             pool,
             stage: Stage::Over,
-            permit: port.gate.enter(snapshot.plan.max_connections),
+            permit: port.limiter.enter(snapshot.plan.max_connections),
             record: RequestRecord::open(path.client.ip().to_canonical(), now),
-            tried: Tried::new(),
+            attempts: Attempts::new(now),
+            task: None,
             held: Some(Held::new(&port.allowance)),
             owed: 0,
-            began: now,
             active_at: now,
             unanswered_since: Time::NEVER,
             reviewed_at: now,
@@ -88,7 +91,14 @@ impl<'a> Flow<'a> {
             waker: Waker::noop().clone(),
             snapshot,
         };
-        if flow.permit.is_some() {
+        if let Some((resource, verdict)) = port.frontend.shortage(flow.record.client) {
+            flow.end(Some(resource.failure(verdict)));
+        } else if flow.permit.is_some() {
+            flow.task = Some(port.frontend.register(
+                Kind::Flow,
+                flow.record.client,
+                Usage::default(),
+            ));
             flow.record.pool = Some(pool);
             flow.acquire(now);
         } else {
@@ -189,15 +199,8 @@ impl<'a> Flow<'a> {
     }
 
     fn acquire(&mut self, now: Time) {
-        self.began = now;
-        let request = Request {
-            tried: &self.tried,
-            ..Request::new(self.record.client)
-        };
-        let acquired =
-            self.upstream()
-                .handle
-                .acquire(&request, now, &mut *self.port.frontend.rng());
+        let request = Request::new(self.record.client);
+        let acquired = (self.attempts).acquire(&self.port.frontend, self.pool(), request);
         match acquired {
             Acquired::Lease(lease) => self.connect(lease, false, now),
             Acquired::Queued(ticket) => self.enter(Stage::Queued(ticket)),
@@ -206,9 +209,8 @@ impl<'a> Flow<'a> {
     }
 
     fn leave_queue(&mut self, answer: Result<Lease, Failure>, now: Time) {
-        let waited = now.since(mem::replace(&mut self.began, now));
-        self.record.waiting += waited;
-        self.upstream().counters.queue_wait(waited);
+        let pool = self.snapshot.pool(self.pool);
+        self.attempts.dequeued(pool, &mut self.record, now);
         (self.active_at, self.unanswered_since) = (now, now);
         match answer {
             Ok(lease) => self.connect(lease, false, now),
@@ -260,14 +262,12 @@ impl<'a> Flow<'a> {
         }
         let mut failure = connect_failure(lease.backend().address(), error);
         failure.sent = self.held.is_none();
-        lease.failed(&failure, now.since(self.began), now);
-        self.tried.add(&lease, failure.sent);
-        self.record.backend = Some(lease.backend().clone());
-        drop(lease);
+        let (pool, record) = (self.snapshot.pool(self.pool), &mut self.record);
+        self.attempts.failed(record, &mut lease, &failure, now);
         let may_retry = !failure.sent && failure.side == Side::Backend;
-        if may_retry && self.upstream().handle.try_retry(&self.tried, now) {
-            self.record.retries += 1;
-            self.upstream().counters.retry();
+        self.attempts.note(&lease, Some(&failure));
+        drop(lease);
+        if may_retry && self.attempts.retry(pool, record, now) {
             self.acquire(now);
         } else {
             self.end(Some(failure));
@@ -291,10 +291,9 @@ impl<'a> Flow<'a> {
 
     fn answered(&mut self, count: usize, bytes: usize, now: Time) {
         if let (None, Stage::Linked { lease, .. }) = (self.record.at_backend, &mut self.stage) {
-            let latency = now.since(self.began);
-            lease.succeeded(latency, now);
-            self.upstream().counters.backend_response(latency);
-            (self.record.at_backend, self.held) = (Some(latency), None);
+            let pool = self.snapshot.pool(self.pool);
+            lease.succeeded(self.attempts.answered(pool, &mut self.record, now), now);
+            self.held = None;
         }
         self.snapshot.counters.sent(bytes as u64);
         self.record.bytes_out += bytes as u64;
@@ -320,7 +319,7 @@ impl<'a> Flow<'a> {
         });
         if let Stage::Linked { lease, .. } = &mut self.stage {
             match &failure {
-                Some(failure) => lease.failed(failure, now.since(self.began), now),
+                Some(failure) => lease.failed(failure, now.since(self.attempts.began), now),
                 None => lease.succeeded(SILENCE, now),
             }
         }
@@ -338,7 +337,7 @@ impl<'a> Flow<'a> {
         if let Stage::Linked { lease, .. } = &self.stage {
             self.record.backend = Some(lease.backend().clone());
         }
-        (self.permit, self.held) = (None, None);
+        (self.permit, self.task, self.held) = (None, None, None);
         self.enter(Stage::Over);
         self.snapshot.counters.connection_closed();
         self.record
@@ -357,16 +356,16 @@ impl<'a> Flow<'a> {
             .plan
             .settings
             .pool
-            .map(|pool| &snapshot.upstream(pool).plan.settings.name);
-        current == Some(&self.upstream().plan.settings.name)
+            .map(|pool| &snapshot.pool(pool).plan.settings.name);
+        current == Some(&self.pool().plan.settings.name)
     }
 
     fn settings(&self) -> Udp {
         self.snapshot.plan.settings.udp
     }
 
-    fn upstream(&self) -> &WorkerPool {
-        self.snapshot.upstream(self.pool)
+    fn pool(&self) -> &WorkerPool {
+        self.snapshot.pool(self.pool)
     }
 }
 

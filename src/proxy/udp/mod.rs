@@ -34,7 +34,7 @@ const LINGER: Duration = Duration::from_secs(1);
 struct Port {
     frontend: Rc<WorkerFrontend>,
     listener: Listener,
-    gate: Arc<ConnectionLimiter>,
+    limiter: Arc<ConnectionLimiter>,
     /// Holds clients' datagrams or replies, never both: each kind is sent before the other is read.
     batch: RefCell<Batch>,
     allowance: held::Allowance,
@@ -53,7 +53,7 @@ pub async fn serve(
 ) -> io::Result<()> {
     let port = Port {
         listener: Listener::new(socket)?,
-        gate: ConnectionLimiter::new(
+        limiter: ConnectionLimiter::new(
             frontend.snapshot().plan.connections.clone(),
             ConnectionCount::default(),
         ),

@@ -12,7 +12,7 @@ use crate::config::{self, Address, BackendProtocol, Probe, Target};
 use crate::failure::{Failure, Reason};
 use crate::net::tls::Connector;
 use crate::net::{Stream, proxy_protocol};
-use crate::upstream::{at_either_address, dial};
+use crate::upstream::{at_either_address, check_protocol, dial};
 
 /// All that decides how a pool's backends are probed.
 #[derive(PartialEq)]
@@ -100,7 +100,11 @@ impl Check {
                 .tls
                 .as_ref()
                 .map(|connector| (connector, backend.host()));
-            Ok((dial(&address, None, &self.preamble, tls).await?, target))
+            let stream = dial(&address, None, &self.preamble, tls).await?;
+            if matches!(self.probe, Probe::Http(_) | Probe::Grpc { .. }) {
+                check_protocol(&stream, self.protocol, backend.address())?;
+            }
+            Ok((stream, target))
         };
         at_either_address(backend, attempt).await
     }
@@ -117,7 +121,7 @@ impl Check {
                 Target::Fixed(Address::Unix(_)) => "localhost".into(),
                 _ => target.to_string(),
             },
-            http2: self.protocol == BackendProtocol::Http2,
+            protocol: self.protocol,
         };
         match &self.probe {
             Probe::Tcp => script::run(stream, &[], reply).await,

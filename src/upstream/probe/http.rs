@@ -1,25 +1,15 @@
 //! The `http` and `grpc` probes.
 
-use std::cell::RefCell;
-use std::error::Error;
-use std::pin::pin;
-use std::rc::Rc;
-
-use bytes::{BufMut, Bytes};
-use http::header::{CONNECTION, CONTENT_TYPE, HOST, TE, USER_AGENT};
-use http::uri::Scheme;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
-use hyper_util::rt::TokioIo;
-use tokio::task::JoinSet;
+use bytes::Bytes;
+use http::{Method, StatusCode, Version};
+use prost::Message;
 
 use super::script::Reply;
-use crate::config::HttpProbe;
+use crate::config::{BackendProtocol, HttpProbe};
+use crate::message::{Body, Fields, Name, Request};
 use crate::net::Stream;
-
-const AGENT: HeaderValue = HeaderValue::from_static("evenkeel-probe");
+use crate::upstream::{Fetched, fetch};
+use crate::wire::TransportError;
 
 /// A health service's reply is a few bytes.
 const MAX_GRPC_REPLY: usize = 4096;
@@ -28,157 +18,131 @@ const MAX_GRPC_REPLY: usize = 4096;
 pub struct Peer {
     pub stream: Stream,
     pub authority: String,
-    pub http2: bool,
+    pub protocol: BackendProtocol,
+}
+
+impl Peer {
+    async fn fetch(
+        self,
+        method: Method,
+        target: &str,
+        mut fields: Fields,
+        body: Bytes,
+    ) -> Result<Fetched, String> {
+        if fields.get(Name::Host).is_none() {
+            fields.add(Name::Host, self.authority.as_bytes());
+        }
+        if fields.named(b"User-Agent").next().is_none() {
+            fields.push(b"User-Agent", b"evenkeel-probe");
+        }
+        let mut request = Request::new(method, target.as_bytes(), Version::HTTP_11, fields);
+        if !body.is_empty() {
+            request.body = Body::Streamed;
+        }
+        fetch(self.stream, self.protocol, request, body)
+            .await
+            .map_err(describe)
+    }
 }
 
 pub async fn http(peer: Peer, probe: &HttpProbe, reply: &mut Reply) -> Result<(), String> {
-    let mut request = Request::new(Full::default());
-    *request.method_mut() = probe.method.clone();
-    *request.uri_mut() = probe.path.clone().into();
-    *request.headers_mut() = probe.headers.clone();
-    exchange(peer, request, async |response| {
-        if !probe.accepts(response.status()) {
-            return Err(format!("status {}", response.status().as_u16()));
+    let mut fields = Fields::new();
+    for (name, value) in &probe.headers {
+        fields.push(&title_case(name.as_str()), value.as_bytes());
+    }
+    let (method, target) = (probe.method.clone(), probe.path.as_str());
+    let mut fetched = peer.fetch(method, target, fields, Bytes::new()).await?;
+    if !probe.accepts(fetched.response.status) {
+        return Err(format!("status {}", fetched.response.status.as_u16()));
+    }
+    reply.expect(probe.expect_body.as_deref().unwrap_or("").as_bytes());
+    while !reply.is_satisfied()? {
+        if !fetched
+            .read(|data| reply.push(data))
+            .await
+            .map_err(describe)?
+        {
+            return Err(reply.explain("the body ended"));
         }
-        reply.expect(probe.expect_body.as_deref().unwrap_or("").as_bytes());
-        let mut body = response.into_body();
-        while !reply.is_satisfied()? {
-            match body.frame().await.transpose().map_err(describe)? {
-                Some(frame) => reply.push(frame.data_ref().map_or(&[], |data| data)),
-                None => return Err(reply.explain("the body ended")),
-            }
-        }
-        Ok(())
-    })
-    .await
+    }
+    Ok(())
+}
+
+/// Health scripts often look for a field in its usual spelling.
+fn title_case(name: &str) -> Vec<u8> {
+    let before = [b'-'].into_iter().chain(name.bytes());
+    let letter = |(before, byte): (u8, u8)| match before {
+        b'-' => byte.to_ascii_uppercase(),
+        _ => byte,
+    };
+    before.zip(name.bytes()).map(letter).collect()
 }
 
 /// Calls `grpc.health.v1.Health/Check`.
 pub async fn grpc(peer: Peer, service: &str) -> Result<(), String> {
-    let request = Request::builder()
-        .method(Method::POST)
-        .uri("/grpc.health.v1.Health/Check")
-        .header(CONTENT_TYPE, "application/grpc")
-        .header(TE, "trailers")
-        .body(Full::new(check_request(service)));
-    exchange(peer, request.map_err(describe)?, async |response| {
-        let (head, body) = response.into_parts();
-        if head.status != StatusCode::OK {
-            return Err(format!("status {}", head.status.as_u16()));
+    let mut fields = Fields::new();
+    fields.add(Name::ContentType, b"application/grpc");
+    fields.add(Name::Te, b"trailers");
+    let target = "/grpc.health.v1.Health/Check";
+    let mut fetched = peer
+        .fetch(Method::POST, target, fields, check_request(service))
+        .await?;
+    if fetched.response.status != StatusCode::OK {
+        return Err(format!("status {}", fetched.response.status.as_u16()));
+    }
+    let mut body = Vec::new();
+    while fetched
+        .read(|data| body.extend(data))
+        .await
+        .map_err(describe)?
+    {
+        if body.len() > MAX_GRPC_REPLY {
+            return Err("the reply is over 4 KiB".into());
         }
-        let body = Limited::new(body, MAX_GRPC_REPLY).collect().await;
-        let body = body.map_err(|error| error.to_string())?;
-        // A call that fails at once has its status in the head.
-        let fields = body.trailers().unwrap_or(&head.headers);
-        match fields.get("grpc-status").map(HeaderValue::as_bytes) {
-            Some(b"0") => serving(&body.to_bytes()),
-            Some(b"5") => Err("grpc-status 5: the service is unknown".into()),
-            Some(b"12") => Err("grpc-status 12: there is no health service".into()),
-            Some(code) => Err(format!(
-                "grpc-status {:.8}",
-                code.escape_ascii().to_string()
-            )),
-            None => Err("the reply has no grpc-status".into()),
-        }
-    })
-    .await
+    }
+    // A call that fails at once has its status in the head.
+    let fields = fetched
+        .trailers
+        .as_ref()
+        .unwrap_or(&fetched.response.fields);
+    match fields.named(b"grpc-status").next() {
+        Some(b"0") => serving(&body),
+        Some(b"5") => Err("grpc-status 5: the service is unknown".into()),
+        Some(b"12") => Err("grpc-status 12: there is no health service".into()),
+        Some(code) => Err(format!(
+            "grpc-status {:.8}",
+            code.escape_ascii().to_string()
+        )),
+        None => Err("the reply has no grpc-status".into()),
+    }
 }
 
-/// A `HealthCheckRequest`, whose field 1 is the service, in a gRPC frame.
+/// A `HealthCheckRequest` in a gRPC frame. prost encodes a bare value as a message's field 1,
+/// which is all that the request and the response have.
 fn check_request(service: &str) -> Bytes {
-    let mut message = vec![0x0a];
-    let mut length = service.len();
-    while length >= 0x80 {
-        message.push(length as u8 | 0x80);
-        length >>= 7;
-    }
-    message.push(length as u8);
-    message.put_slice(service.as_bytes());
+    let message = service.to_owned().encode_to_vec();
     let length = (message.len() as u32).to_be_bytes();
     [&[0][..], &length, &message].concat().into()
 }
 
-/// Reads a `HealthCheckResponse`, whose only field is the status, from a gRPC frame.
+/// Reads a `HealthCheckResponse` from a gRPC frame.
 fn serving(frame: &[u8]) -> Result<(), String> {
-    match frame {
-        [0, _, _, _, _, 0x08, 1, ..] => Ok(()),
-        [0, _, _, _, _, 0x08, 2, ..] => Err("NOT_SERVING".into()),
-        [0, _, _, _, _, 0x08, 3, ..] => Err("SERVICE_UNKNOWN".into()),
-        [0, _, _, _, _, 0x08, 0, ..] | [0, 0, 0, 0, 0] => Err("UNKNOWN".into()),
+    let message = frame.strip_prefix(&[0]).and_then(|rest| rest.get(4..));
+    match message.map(u32::decode) {
+        Some(Ok(1)) => Ok(()),
+        Some(Ok(0)) => Err("UNKNOWN".into()),
+        Some(Ok(2)) => Err("NOT_SERVING".into()),
+        Some(Ok(3)) => Err("SERVICE_UNKNOWN".into()),
         _ => Err("the reply is no HealthCheckResponse".into()),
     }
 }
 
-async fn exchange(
-    peer: Peer,
-    mut request: Request<Full<Bytes>>,
-    judge: impl AsyncFnOnce(Response<Incoming>) -> Result<(), String>,
-) -> Result<(), String> {
-    let headers = request.headers_mut();
-    headers.entry(USER_AGENT).or_insert(AGENT);
-    let host = match headers.remove(HOST) {
-        Some(host) => host,
-        None => peer.authority.parse().map_err(describe)?,
-    };
-    let tls = peer.stream.tls().is_some();
-    let io = TokioIo::new(peer.stream);
-    if peer.http2 {
-        let mut uri = std::mem::take(request.uri_mut()).into_parts();
-        uri.scheme = Some(if tls { Scheme::HTTPS } else { Scheme::HTTP });
-        uri.authority = Some(host.as_bytes().try_into().map_err(describe)?);
-        *request.uri_mut() = Uri::from_parts(uri).map_err(describe)?;
-        let tasks = Tasks::default();
-        let handshake = http2::handshake(tasks.clone(), io);
-        let (mut sender, connection) = handshake.await.map_err(describe)?;
-        let reply = async { judge(sender.send_request(request).await.map_err(describe)?).await };
-        beside(connection, reply).await
-    } else {
-        headers.insert(HOST, host);
-        headers
-            .entry(CONNECTION)
-            .or_insert(HeaderValue::from_static("close"));
-        let handshake = http1::Builder::new()
-            .title_case_headers(true)
-            .handshake(io)
-            .await;
-        let (mut sender, connection) = handshake.map_err(describe)?;
-        let reply = async { judge(sender.send_request(request).await.map_err(describe)?).await };
-        beside(connection, reply).await
-    }
-}
-
-/// Awaits `reply` while driving `connection`, whose errors reach it through hyper.
-async fn beside<T>(connection: impl Future, reply: impl Future<Output = T>) -> T {
-    let mut reply = pin!(reply);
-    tokio::select! {
-        verdict = &mut reply => return verdict,
-        _ = connection => {}
-    }
-    reply.await
-}
-
-/// hyper's HTTP/2 tasks. They end with the probe, even if the backend never reads its `GOAWAY`.
-#[derive(Clone, Default)]
-struct Tasks(Rc<RefCell<JoinSet<()>>>);
-
-impl<F: Future<Output = ()> + 'static> hyper::rt::Executor<F> for Tasks {
-    fn execute(&self, task: F) {
-        self.0.borrow_mut().spawn_local(task);
-    }
-}
-
-/// The innermost error, which is the one that says what happened.
-fn describe(error: impl Error) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    causes
-        .last()
-        .map_or_else(|| error.to_string(), ToString::to_string)
+fn describe(error: TransportError) -> String {
+    error.to_string()
 }
 
 #[cfg(test)]
 mod tests {
-    use prost::Message;
-
     use super::*;
 
     #[test]

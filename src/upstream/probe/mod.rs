@@ -41,9 +41,11 @@ pub struct Job {
 
 /// The running probes, which stop when it is dropped. It needs a local runtime.
 pub struct Probes {
-    pools: HashMap<String, (Rc<Check>, HashMap<BackendId, Running>)>,
+    pools: HashMap<String, PoolProbes>,
     shared: Rc<Shared>,
 }
+
+type PoolProbes = (Rc<Check>, HashMap<BackendId, Running>);
 
 struct Shared {
     on_cut: Box<dyn Fn()>,
@@ -73,30 +75,38 @@ impl Probes {
     /// Probes exactly the current backends of these pools. Where neither a backend nor the way
     /// to probe it has changed, its schedule carries on.
     pub fn follow(&mut self, jobs: impl IntoIterator<Item = Job>) {
-        let mut old = std::mem::take(&mut self.pools);
-        let mut start = Instant::now();
+        let (mut old, mut start) = (std::mem::take(&mut self.pools), Instant::now());
         for job in jobs {
-            let Some(check) = Check::new(&job) else {
-                continue;
-            };
-            let unchanged = old
-                .remove(&job.settings.name)
-                .filter(|(old, _)| **old == check);
-            let (check, mut kept) = unchanged.unwrap_or((Rc::new(check), HashMap::default()));
-            let mut running = HashMap::default();
-            for backend in job.balance.backends() {
-                let id = backend.id();
-                let task = kept.remove(&id).unwrap_or_else(|| {
-                    let (pool, shared) = (job.balance.clone(), self.shared.clone());
-                    let task = spawn_local(watch(check.clone(), pool, backend, start, shared));
-                    start += FIRST_PROBE_SPACING;
-                    Running(task.abort_handle())
-                });
-                running.insert(id, task);
-            }
-            self.pools
-                .insert(job.settings.name.clone(), (check, running));
+            let running = old.remove(&job.settings.name);
+            self.start(job, running, &mut start);
         }
+    }
+
+    /// The same for one pool, which leaves the others alone.
+    pub fn follow_pool(&mut self, job: Job) {
+        let running = self.pools.remove(&job.settings.name);
+        self.start(job, running, &mut Instant::now());
+    }
+
+    /// New probes begin from `start` on, which is moved past them.
+    fn start(&mut self, job: Job, old: Option<PoolProbes>, start: &mut Instant) {
+        let Some(check) = Check::new(&job) else {
+            return;
+        };
+        let unchanged = old.filter(|(old, _)| **old == check);
+        let (check, mut kept) = unchanged.unwrap_or((Rc::new(check), HashMap::default()));
+        let mut running = HashMap::default();
+        for backend in job.balance.backends() {
+            let id = backend.id();
+            let task = kept.remove(&id).unwrap_or_else(|| {
+                let (pool, shared) = (job.balance.clone(), self.shared.clone());
+                let task = spawn_local(watch(check.clone(), pool, backend, *start, shared));
+                *start += FIRST_PROBE_SPACING;
+                Running(task.abort_handle())
+            });
+            running.insert(id, task);
+        }
+        (self.pools).insert(job.settings.name.clone(), (check, running));
     }
 }
 

@@ -61,6 +61,11 @@ impl Connection {
         self.keep_alive && self.incoming.is_done() && !self.sending && self.stream.backlog() == 0
     }
 
+    /// Whether all of the incoming body has been taken.
+    pub fn is_spent(&self) -> bool {
+        self.incoming.is_done()
+    }
+
     /// Whether the client may still be sending. A close would then reset the connection, and could
     /// destroy a response that it has yet to read (RFC 9112 section 9.6).
     pub fn should_linger(&self) -> bool {
@@ -136,6 +141,7 @@ impl Connection {
             if input.len() == self.max_head as usize {
                 return Poll::Ready(Err(rules::HEAD_TOO_LARGE));
             }
+            rules::check_room(input.len())?;
             self.searched = input.len() as u32;
             if ready!(self.stream.poll_fill(cx))? == 0 {
                 return Poll::Ready(Err(TransportError::Closed));
@@ -242,18 +248,18 @@ impl ClientCodec for Connection {
         self.sending = true;
     }
 
-    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<TransportError> {
         // Its close would be behind the rest of the body, and what is read ahead can't be spliced.
         if self.stream.is_held_up() && !self.incoming.is_done() {
             return Poll::Pending;
         }
-        match (
+        if let (Ok(()), Some(half_close)) = (
             ready!(self.stream.poll_read_ahead(cx)),
             &mut self.half_close,
         ) {
-            (Ok(()), Some(half_close)) => half_close.poll_gone(cx, &self.stream, self.sending),
-            _ => Poll::Ready(()),
+            ready!(half_close.poll_gone(cx, &self.stream, self.sending));
         }
+        Poll::Ready(TransportError::Closed)
     }
 
     fn abort(&mut self) {

@@ -1,12 +1,13 @@
 //! HTTP/2 toward clients.
 
+use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use bytes::Bytes;
 use h2::server::{Builder, SendResponse};
 use h2::{Reason, RecvStream};
 
-use super::body::{Incoming, Outgoing};
+use super::incoming::Incoming;
+use super::outgoing::{Chunk, Outgoing, Unsent};
 use super::{STREAM_WINDOW, head, library_head_limit};
 use crate::message::{Body, Fields, Request, Response};
 use crate::net::Stream;
@@ -19,7 +20,8 @@ const CONNECTION_WINDOW: u32 = 64 * STREAM_WINDOW;
 /// gRPC messages costs 13 MiB by its reckoning.
 const SMALL_FRAME_BUDGET: usize = 32 * 1024 * 1024;
 
-pub type ServerConnection<'a> = h2::server::Connection<&'a mut Stream, Bytes>;
+pub type ServerConnection<'a> = h2::server::Connection<&'a mut Stream, Chunk>;
+pub type Responder = SendResponse<Chunk>;
 
 pub async fn accept(
     stream: &mut Stream,
@@ -37,18 +39,28 @@ pub async fn accept(
     Ok(handshake.await?)
 }
 
+/// Answers a stream with a head alone.
+pub fn refuse(mut responder: Responder, response: &Response) {
+    // A stream that can't be answered has been reset already.
+    let _ = head::write_response(response).map(|head| responder.send_response(head, true));
+}
+
 pub struct ClientStream {
     incoming: Incoming,
-    responder: SendResponse<Bytes>,
+    responder: Responder,
     outgoing: Outgoing,
     /// Why the head could not be sent, for the next flush to report.
     unsent: Option<TransportError>,
+    siblings: usize,
 }
 
 impl ClientStream {
+    /// `connection` counts for all of the connection's streams, of which `siblings` others are open.
     pub fn new(
         request: http::Request<RecvStream>,
-        responder: SendResponse<Bytes>,
+        responder: Responder,
+        connection: Rc<Unsent>,
+        siblings: usize,
         max_head: usize,
     ) -> (ClientStream, Result<Request, TransportError>) {
         let (head, body) = request.into_parts();
@@ -57,13 +69,14 @@ impl ClientStream {
         let _ = incoming.poll_data(&mut Context::from_waker(Waker::noop()));
         let request = head::read_request(&head, incoming.is_spent(), max_head);
         incoming.expect(request.as_ref().map_or(Body::None, |request| request.body));
-        let outgoing = Outgoing::default();
+        let outgoing = Outgoing::new(connection);
         (
             ClientStream {
                 incoming,
                 responder,
                 outgoing,
                 unsent: None,
+                siblings,
             },
             request,
         )
@@ -82,6 +95,10 @@ impl Source for ClientStream {
     fn consume(&mut self, count: usize) {
         self.incoming.consume(count);
     }
+
+    fn limit_reads(&mut self, bytes: usize) {
+        self.incoming.limit_reads(bytes);
+    }
 }
 
 impl Sink for ClientStream {
@@ -97,11 +114,19 @@ impl Sink for ClientStream {
         self.outgoing.backlog()
     }
 
+    fn capacity(&self) -> usize {
+        self.outgoing.capacity()
+    }
+
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
-        match self.unsent.take() {
-            Some(error) => Poll::Ready(Err(error)),
-            None => self.outgoing.poll_flush(cx),
+        if let Some(error) = self.unsent.take() {
+            return Poll::Ready(Err(error));
         }
+        let flushed = self.outgoing.poll_flush(cx);
+        if flushed.is_pending() {
+            self.incoming.read_ahead(cx)?;
+        }
+        flushed
     }
 }
 
@@ -122,11 +147,19 @@ impl ClientCodec for ClientStream {
         }
     }
 
-    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        match &mut self.outgoing.stream {
-            Some(stream) => stream.poll_reset(cx).map(drop),
-            None => self.responder.poll_reset(cx).map(drop),
+    fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<TransportError> {
+        if let Err(error) = self.incoming.read_ahead(cx) {
+            return Poll::Ready(error);
         }
+        let reset = match self.outgoing.is_open() {
+            true => self.outgoing.poll_reset(cx).map(drop),
+            false => self.responder.poll_reset(cx).map(drop),
+        };
+        reset.map(|()| TransportError::Closed)
+    }
+
+    fn siblings(&self) -> usize {
+        self.siblings
     }
 
     fn abort(&mut self) {

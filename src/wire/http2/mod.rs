@@ -1,14 +1,19 @@
 //! HTTP/2, on the `h2` crate.
 
 mod backend;
-mod body;
 mod client;
 mod head;
+mod incoming;
+mod liveness;
+mod outgoing;
+mod shared;
 
 use std::io;
 
-pub use backend::{BackendStream, SharedConnection};
-pub use client::{ClientStream, MOST_CLIENT_STREAMS, ServerConnection, accept};
+pub use backend::BackendStream;
+pub use client::{ClientStream, MOST_CLIENT_STREAMS, Responder, ServerConnection, accept, refuse};
+pub use outgoing::Unsent;
+pub use shared::{SharedConnection, Sharing, Window};
 
 use crate::wire::TransportError;
 
@@ -31,6 +36,11 @@ impl From<h2::Error> for TransportError {
         let unprocessed = error.is_go_away() || error.reason() == Some(h2::Reason::REFUSED_STREAM);
         if error.is_remote() && unprocessed {
             TransportError::Refused
+        } else if let Some(reason) = error
+            .reason()
+            .filter(|_| error.is_remote() && error.is_reset())
+        {
+            TransportError::Reset(reason)
         } else if error.is_library() {
             TransportError::Malformed("the peer broke the rules of HTTP/2")
         } else {

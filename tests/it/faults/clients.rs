@@ -1,5 +1,7 @@
 //! Clients: honest ones that check every reply, and others that misbehave.
 
+use std::net::SocketAddr;
+
 use rand::RngExt;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
@@ -12,9 +14,10 @@ use crate::support::*;
 
 /// The life of one connection.
 pub async fn act(proxy: &Proxy, ledger: &Ledger, rng: &mut SmallRng) {
-    let survived = match rng.random_range(0..8) {
+    let survived = match rng.random_range(0..9) {
         0 => session(proxy.address("tcp"), ledger, rng).await,
-        1..4 => raw(proxy.wire().await, ledger, rng).await,
+        1..4 => raw(proxy.web(), ledger, rng).await,
+        4 => raw_http2(proxy.web(), ledger, rng).await,
         _ => hyper(proxy, ledger, rng).await,
     };
     if survived.is_none() {
@@ -40,7 +43,7 @@ async fn hyper(proxy: &Proxy, ledger: &Ledger, rng: &mut SmallRng) -> Option<()>
             .await
             .ok()?
     } else {
-        proxy.wire().await
+        Wire::try_connect(proxy.web()).await.ok()?
     };
     let mut client = Client::try_on(protocol, wire).await.ok()?;
     for _ in 0..rng.random_range(1..6) {
@@ -73,7 +76,9 @@ async fn hyper(proxy: &Proxy, ledger: &Ledger, rng: &mut SmallRng) -> Option<()>
 
 fn raw_request(id: u64, rng: &mut SmallRng) -> Vec<u8> {
     let (method, path) = method_and_path(rng);
-    let start = format!("{method} {path} HTTP/1.1\r\nHost: h\r\nX-Id: {id}\r\n");
+    let cookie = "c".repeat(*[1, 1, 6 * KIB, 40 * KIB].choose(rng).unwrap());
+    let start =
+        format!("{method} {path} HTTP/1.1\r\nHost: h\r\nCookie: {cookie}\r\nX-Id: {id}\r\n");
     let body = request_body(id);
     let (framing, end) = match method {
         "GET" => return (start + "\r\n").into(),
@@ -86,7 +91,8 @@ fn raw_request(id: u64, rng: &mut SmallRng) -> Vec<u8> {
     [start.as_bytes(), framing.as_bytes(), &body, end.as_bytes()].concat()
 }
 
-async fn raw(mut wire: Wire, ledger: &Ledger, rng: &mut SmallRng) -> Option<()> {
+async fn raw(address: SocketAddr, ledger: &Ledger, rng: &mut SmallRng) -> Option<()> {
+    let mut wire = Wire::try_connect(address).await.ok()?;
     let mut ids = vec![ledger.issue()];
     let request = raw_request(ids[0], rng);
     let (part, rest) = request.split_at(rng.random_range(0..request.len()));
@@ -129,8 +135,41 @@ async fn raw(mut wire: Wire, ledger: &Ledger, rng: &mut SmallRng) -> Option<()> 
     Some(())
 }
 
-async fn session(address: std::net::SocketAddr, ledger: &Ledger, rng: &mut SmallRng) -> Option<()> {
-    let (id, mut wire) = (ledger.issue(), Wire::connect(address).await);
+/// Opens streams whose bodies stop short and whose replies it never reads, and then stalls or resets.
+async fn raw_http2(address: SocketAddr, ledger: &Ledger, rng: &mut SmallRng) -> Option<()> {
+    let mut wire = Wire::try_connect(address).await.ok()?;
+    let mut frames = Vec::new();
+    for stream in (1..rng.random_range(2..40)).step_by(2) {
+        let (id, (method, path)) = (ledger.issue(), method_and_path(rng));
+        let flags = if method == "GET" {
+            RawFrame::END_STREAM
+        } else {
+            0
+        };
+        let fields = [("x-id", &*id.to_string())];
+        frames.push(RawFrame::request(stream, flags, method, path, &fields));
+        if flags == 0 {
+            frames.push(RawFrame::new(
+                RawFrame::DATA,
+                0,
+                stream,
+                &request_body(id)[..5],
+            ));
+        }
+        if rng.random_ratio(1, 4) {
+            frames.push(RawFrame::reset(stream, h2::Reason::CANCEL));
+        }
+    }
+    wire.flood_http2(frames.into_iter()).await.ok()?;
+    sleep(STALL * rng.random_range(0..2)).await;
+    if rng.random() {
+        wire.reset();
+    }
+    None
+}
+
+async fn session(address: SocketAddr, ledger: &Ledger, rng: &mut SmallRng) -> Option<()> {
+    let (id, mut wire) = (ledger.issue(), Wire::try_connect(address).await.ok()?);
     wire.offer([&id.to_be_bytes(), &request_body(id)[..]].concat())
         .await
         .ok()?;

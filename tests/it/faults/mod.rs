@@ -36,8 +36,10 @@ fn config(servers: &[[Server; 3]; 3], rng: &mut SmallRng) -> String {
          pool = 'http1'
          routes = [{{ path_prefix = '/http2', pool = 'http2' }}]"
     );
+    let max_memory = ["4MiB", "16MiB", "1GiB"].choose(rng).unwrap();
     let mut text = format!(
-        "[frontends.web]
+        "max_memory = '{max_memory}'
+         [frontends.web]
          {frontend}
          [frontends.secure]
          {frontend}
@@ -72,6 +74,7 @@ fn config(servers: &[[Server; 3]; 3], rng: &mut SmallRng) -> String {
              passive = {{ eject = '100ms', max_eject = '300ms' }}\n"
         );
         if pool != "tcp" {
+            text += ["", "retry.hedge = '20ms'\n"].choose(rng).unwrap();
             text += &format!(
                 "protocol = '{pool}'\ntimeouts = {{ response = '250ms', idle = '250ms' }}\n"
             );

@@ -10,12 +10,13 @@ async fn past_max_connections_a_client_is_refused_until_a_place_is_free() {
     let limit =
         |most| Config::http([backend.address()]).frontend(format!("max_connections = {most}"));
     let proxy = Proxy::start(limit(3)).await;
-    let mut held = Vec::new();
-    for _ in 0..3 {
-        let mut client = proxy.client(Http1).await;
-        assert_eq!(client.get("/").await.outcome(), "200");
-        held.push(client);
-    }
+    // With its next request begun, a connection is not closed to make room.
+    let hold = async || {
+        let mut client = proxy.wire().await;
+        assert_eq!(client.exchange(raw_get("/") + "G").await.outcome(), "200");
+        client
+    };
+    let mut held = vec![hold().await, hold().await, hold().await];
     let refused = async || proxy.wire().await.message().await.outcome();
     assert_eq!(refused().await, "503 local_resources sent=?0");
     proxy
@@ -25,8 +26,7 @@ async fn past_max_connections_a_client_is_refused_until_a_place_is_free() {
 
     // The count is the frontend's, not that of one version of its settings.
     proxy.reload(limit(4)).await;
-    let mut fourth = proxy.client(Http1).await;
-    assert_eq!(fourth.get("/").await.outcome(), "200");
+    let _fourth = hold().await;
     assert_eq!(refused().await, "503 local_resources sent=?0");
     held.pop();
     proxy.wait_for_metric("connections_active", 3).await;
@@ -74,7 +74,8 @@ async fn when_descriptors_run_out_the_proxy_rests_and_then_recovers() {
     let backend = Backend::named(Http1, "a");
     let config = Config::http([backend.address()])
         .frontend("max_connections = 1000\ntimeouts.header = 'off'");
-    let proxy = Folder::new().ulimit("-n 64").start(config).await;
+    let proxy = Proxy::start(config).await;
+    proxy.limit_descriptors(64);
     let mut crowd = Vec::new();
     for _ in 0..100 {
         crowd.push(proxy.wire().await);

@@ -311,7 +311,7 @@ async fn pool_idle_of_zero_never_reuses() {
 async fn a_backend_that_uses_up_the_total_is_blamed_and_one_that_awaits_a_body_is_not() {
     let total = |config: Config| config.frontend("timeouts.total = '1s'");
     let (proxy, _silent) = manual_with(Pair::HTTP1, total).await;
-    let unfinished = "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\n\r\n1";
+    let unfinished = "POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 99999\r\n\r\n1";
     for (asked, failures) in [(unfinished.into(), 0), (raw_get("/"), 1)] {
         let reply = proxy.wire().await.exchange(asked).await;
         assert_eq!(reply.outcome(), "504 deadline sent=?1");

@@ -1,0 +1,110 @@
+//! The third stage: where a response comes from. Each origin gives a head and the source of a body.
+
+mod attempt;
+pub mod fixed;
+mod hedge;
+mod pool;
+
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::Method;
+
+use super::client_end::ClientEnd;
+use super::exchange::Exchange;
+use crate::failure::Failure;
+use crate::message::{Body, Response};
+use crate::net::Socket;
+use crate::policy::{Origin, Reply};
+use crate::proxy::record::RequestRecord;
+use crate::time::Time;
+use crate::wire::{ClientCodec, Piece, Source, TransportError};
+pub use pool::PoolBody;
+
+/// A response that has yet to be filtered and relayed.
+pub struct Answer<'a> {
+    pub head: Response,
+    pub body: OriginBody<'a>,
+    /// When the head was had.
+    pub at: Time,
+    /// No request may follow on an HTTP/1 connection, as this one has not been read to its end.
+    pub last: bool,
+    /// What a reply of the proxy's own reports.
+    pub failure: Option<Failure>,
+}
+
+/// The source of a response's body.
+pub enum OriginBody<'a> {
+    Fixed(Bytes),
+    Pool(PoolBody<'a>),
+}
+
+/// A pool that fails is answered for with a fixed reply. So this fails only if the client has gone.
+pub async fn open<'a>(
+    exchange: &mut Exchange<'a, impl ClientCodec>,
+    origin: Origin,
+) -> Result<Answer<'a>, Failure> {
+    let mut reply = match origin {
+        Origin::Reply(reply) => reply,
+        Origin::Pool(forward) => match pool::open(exchange, &forward).await {
+            Ok(answer) => return Ok(answer),
+            Err(failure) => Reply::failure(failure, forward.grpc),
+        },
+    };
+    if exchange.request.method == Method::HEAD {
+        reply.response.body = Body::None;
+    }
+    Box::pin(fixed::open(&mut exchange.end, reply)).await
+}
+
+impl OriginBody<'_> {
+    /// Does what the origin has to beside giving its body, such as to take the rest of the request's.
+    /// Ready once nothing of that is left. `now` is when a byte of the response last moved.
+    pub fn poll_upkeep(
+        &mut self,
+        cx: &mut Context<'_>,
+        end: &mut ClientEnd<'_, impl ClientCodec>,
+        now: Time,
+        relayed: bool,
+    ) -> Poll<Result<(), Failure>> {
+        match self {
+            OriginBody::Fixed(_) => Poll::Ready(Ok(())),
+            OriginBody::Pool(body) => body.poll_upkeep(cx, end, now, relayed),
+        }
+    }
+
+    /// Takes the failure of the relay, which is the origin's own if it came from this source.
+    pub fn failed(&mut self, record: &mut RequestRecord, failure: Failure) -> Failure {
+        match self {
+            OriginBody::Fixed(_) => failure,
+            OriginBody::Pool(body) => body.failed(record, failure),
+        }
+    }
+}
+
+macro_rules! each_origin {
+    ($origin:expr, $body:ident => $call:expr) => {
+        match $origin {
+            OriginBody::Fixed($body) => $call,
+            OriginBody::Pool($body) => $call,
+        }
+    };
+}
+
+impl Source for OriginBody<'_> {
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
+        each_origin!(self, body => body.poll_piece(cx))
+    }
+
+    fn consume(&mut self, count: usize) {
+        each_origin!(self, body => body.consume(count))
+    }
+
+    fn limit_reads(&mut self, bytes: usize) {
+        each_origin!(self, body => body.limit_reads(bytes))
+    }
+
+    fn raw(&mut self) -> Option<(&mut Socket, u64)> {
+        each_origin!(self, body => body.raw())
+    }
+}

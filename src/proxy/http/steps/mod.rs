@@ -1,0 +1,54 @@
+//! The second stage: a request's steps, in their order.
+//!
+//! A step that may wait has its file here. The others are in `policy::steps`, as is the list of all.
+
+mod small_body;
+
+use std::ops::ControlFlow;
+use std::time::SystemTime;
+
+use super::exchange::Exchange;
+use crate::net::clock;
+use crate::policy::{Reply, Step, StepContext};
+use crate::proxy::overload::{Resource, Usage};
+use crate::proxy::wait::Waiter;
+use crate::wire::ClientCodec;
+
+pub async fn run(exchange: &mut Exchange<'_, impl ClientCodec>) -> ControlFlow<Reply> {
+    if Resource::Memory.is_short() {
+        Box::pin(ask_budget(exchange)).await?;
+    }
+    (exchange.end.task).begin(exchange.decision.client_ip, Usage::NEW_REQUEST);
+    for step in exchange.decision.steps {
+        match step {
+            Step::SmallBody => small_body::run(exchange).await?,
+            _ => run_in_policy(exchange, step)?,
+        }
+    }
+    ControlFlow::Continue(())
+}
+
+async fn ask_budget(exchange: &mut Exchange<'_, impl ClientCodec>) -> ControlFlow<Reply> {
+    let (frontend, client) = (&exchange.conn.frontend, exchange.decision.client_ip);
+    exchange.end.task.begin(client, Usage::REQUEST);
+    let room = exchange
+        .end
+        .wait_for_room(frontend, Resource::Memory, client)
+        .await;
+    exchange.now = clock::now();
+    room.map_or_else(|failure| exchange.refuse(failure), ControlFlow::Continue)
+}
+
+fn run_in_policy<C>(exchange: &mut Exchange<'_, C>, step: Step) -> ControlFlow<Reply> {
+    let snapshot = exchange.snapshot;
+    let mut context = StepContext {
+        request: exchange.request,
+        decision: &mut exchange.decision,
+        client: &exchange.conn.client,
+        now: exchange.now,
+        wall_clock: &SystemTime::now,
+        is_usable: &|pool| snapshot.is_usable(pool),
+        dry_run: false,
+    };
+    snapshot.plan.policy.run_step(step, &mut context)
+}
