@@ -79,12 +79,16 @@ impl Pools {
             let mut backends = plan.settings.backends.iter();
             backends.any(|backend| targets.contains(&backend.address))
         });
-        let members = touched.map(|plan| (plan.clone(), self.sources.members(&plan.settings)));
+        let members = touched
+            .clone()
+            .map(|plan| (plan.clone(), self.sources.members(&plan.settings)));
         let members = Vec::from_iter(members);
         // Only a panic can fail this, and it logs itself.
         let commits = blocking::run(|| Commits::prepare(members)).await;
         commits.unwrap_or_default().apply();
-        (self.probes).follow(snapshot.pools.iter().map(plans::probe_job));
+        for plan in touched {
+            self.probes.follow_pool(plans::probe_job(plan));
+        }
     }
 }
 
