@@ -236,8 +236,14 @@ impl Lease {
         match failure.reason {
             ConnectFailed | ConnectTimeout => fault.count(Proof::NoConnection),
             _ if !failure.sent => fault.count(Proof::Certain),
-            _ if !unanswered || fault.kind != LeaseKind::Regular => fault.count(Proof::Unproven),
-            _ => self.held_faults.get_or_insert_default().hold(fault),
+            _ => {
+                let backend = &self.backend;
+                backend.shared.fault_streak.lock().add(backend.id(), now);
+                match unanswered && fault.kind == LeaseKind::Regular {
+                    true => self.held_faults.get_or_insert_default().hold(fault),
+                    false => fault.count(Proof::Unproven),
+                }
+            }
         }
     }
 

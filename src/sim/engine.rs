@@ -5,7 +5,6 @@ use std::collections::BinaryHeap;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
 
 use http::StatusCode;
 use rand::SeedableRng;
@@ -15,18 +14,18 @@ use slab::Slab;
 use super::fleet::{Answer, Fleet, index_of};
 use super::modulo;
 use super::outcome::{End, Row, Tally};
-use super::scenario::{Action, Scenario, Variant};
-use super::traffic::{Arrival, Traffic};
-use crate::balance::{self, Acquired, Lease, Request, Ticket, Tried};
+use super::scenario::{Action, Endpoint, Scenario, Variant};
+use super::traffic::{Arrival, traffic};
+use crate::balance::{self, Acquired, Handle, Lease, Request, Ticket, Tried};
 use crate::failure::{Failure, Reason};
 use crate::time::Time;
 
 pub fn run(scenario: &Scenario, variant: &Variant, mut progress: impl FnMut(usize)) -> Row {
     let mut engine = Engine::new(scenario, variant);
-    for arrival in Traffic::new(scenario) {
+    for arrival in traffic(scenario) {
         // Load goes on past the end, or the last requests would meet an idle pool.
-        while !engine.tally.is_complete(&arrival) && engine.step(arrival.time) {}
-        if engine.tally.is_complete(&arrival) {
+        while !engine.tally.is_complete(arrival.time) && engine.step(arrival.time) {}
+        if engine.tally.is_complete(arrival.time) {
             break;
         }
         engine.now = arrival.time;
@@ -35,7 +34,9 @@ pub fn run(scenario: &Scenario, variant: &Variant, mut progress: impl FnMut(usiz
         }
         engine.arrive(arrival);
     }
-    engine.tally.into_row(&variant.name)
+    // Arrivals may have ended sooner.
+    while !engine.tally.is_complete(Time::NEVER) && engine.step(Time::NEVER) {}
+    engine.tally.into_row(&variant.name, &engine.fleet)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,12 +64,25 @@ enum Stage {
     Choosing,
     Queued(Ticket, Waker),
     BackingOff(Lease),
-    Sent {
-        lease: Lease,
-        at: Time,
-        /// `None` if the wait will end before it comes.
-        answer: Option<Answer>,
+    Sent(Sent, Hedge),
+    /// It has had its reply's head, and holds its lease until the client leaves.
+    Streaming {
+        _lease: Lease,
     },
+}
+
+/// An attempt that a backend has.
+struct Sent {
+    lease: Lease,
+    began: Time,
+    answer: Answer,
+    ends: Time,
+}
+
+enum Hedge {
+    /// Never, for a request that is not to be hedged.
+    Due(Time),
+    Sent(Box<Sent>),
 }
 
 struct Wakeup(usize, mpsc::Sender<usize>);
@@ -159,13 +173,25 @@ impl<'a> Engine<'a> {
         }
         let mut broken = Vec::new();
         for (id, flight) in &mut self.flights {
-            if let Stage::Sent { lease, answer, .. } = &mut flight.stage
-                && (event.backends.binary_search(&index_of(lease.backend()))).is_ok()
-            {
-                *answer = Some(Answer::TransportError);
-                broken.push(id);
+            let Stage::Sent(first, hedge) = &mut flight.stage else {
+                continue;
+            };
+            let second = match hedge {
+                Hedge::Sent(second) => Some(&mut **second),
+                Hedge::Due(_) => None,
+            };
+            for sent in second.into_iter().chain([first]) {
+                if event
+                    .backends
+                    .binary_search(&index_of(sent.lease.backend()))
+                    .is_ok()
+                {
+                    (sent.answer, sent.ends) = (Answer::TransportError, self.now);
+                    broken.push(id);
+                }
             }
         }
+        broken.dedup();
         broken.into_iter().for_each(|id| self.resume(id));
     }
 
@@ -181,7 +207,8 @@ impl<'a> Engine<'a> {
 
     /// When the client leaves. The proxy does not know it in advance.
     fn gives_up(&self, id: usize) -> Time {
-        self.flights[id].arrival.time + self.scenario.patience
+        let arrival = &self.flights[id].arrival;
+        arrival.time + self.scenario.arrivals[arrival.kind].patience
     }
 
     fn enter(&mut self, id: usize, stage: Stage, until: Time) {
@@ -198,20 +225,35 @@ impl<'a> Engine<'a> {
         self.tally.ended(&flight.arrival, end, self.now);
     }
 
-    fn acquire(&mut self, id: usize) {
+    /// Calls `ask` with the request's balancer, and the request as that sees it.
+    fn ask<T>(
+        &mut self,
+        id: usize,
+        ask: impl FnOnce(&Handle, &Request, &mut Xoshiro256PlusPlus) -> T,
+    ) -> T {
         let Flight { arrival, tried, .. } = &self.flights[id];
-        let key = arrival.key.to_be_bytes();
+        let key = arrival.key_bytes();
         let request = Request {
             hash_key: match self.variant.modulo {
                 true => modulo::pinned_key(&key, &self.fleet.members),
                 false => Some(&key),
             },
             sticky_key: Some(&key),
+            fair_key: Some(&key),
             priority: arrival.priority,
             tried,
             ..Request::new(Ipv4Addr::from(key).into())
         };
-        match self.fleet.balancers[arrival.balancer].acquire(&request, self.now, &mut self.rng) {
+        ask(
+            &self.fleet.balancers[arrival.balancer],
+            &request,
+            &mut self.rng,
+        )
+    }
+
+    fn acquire(&mut self, id: usize) {
+        let now = self.now;
+        match self.ask(id, |handle, request, rng| handle.acquire(request, now, rng)) {
             Acquired::Lease(lease) => self.leased(id, lease),
             Acquired::Refused(_) => self.end(id, End::Refused),
             Acquired::Queued(ticket) => {
@@ -233,21 +275,72 @@ impl<'a> Engine<'a> {
     }
 
     fn send(&mut self, id: usize, lease: Lease) {
-        let (backend, at) = (lease.backend(), self.now);
-        (self.tally).sent(&self.flights[id].arrival, index_of(backend));
-        let (answer, done) = self.fleet.send(backend, at, &mut self.rng);
-        let timeout = at.deadline(self.variant.pool.timeouts.response);
-        let answer = (done <= timeout.min(self.gives_up(id))).then_some(answer);
-        self.enter(id, Stage::Sent { lease, at, answer }, done.min(timeout));
+        let delay = self.fleet.balancers[self.flights[id].arrival.balancer].hedge_delay();
+        let sent = self.attempt(id, lease);
+        self.await_answer(id, sent, Hedge::Due(self.now.deadline(delay)));
+    }
+
+    fn attempt(&mut self, id: usize, lease: Lease) -> Sent {
+        let (backend, began, arrival) = (lease.backend(), self.now, &self.flights[id].arrival);
+        self.tally.sent(arrival, index_of(backend));
+        let kind = &self.scenario.arrivals[arrival.kind];
+        let (answer, done) = self.fleet.send(backend, kind, began, &mut self.rng);
+        let ends = done
+            .min(self.gives_up(id))
+            .min(began.deadline(self.variant.pool.timeouts.response));
+        let answer = if done == ends {
+            answer
+        } else {
+            Answer::Silence
+        };
+        Sent {
+            lease,
+            began,
+            answer,
+            ends,
+        }
+    }
+
+    fn await_answer(&mut self, id: usize, first: Sent, hedge: Hedge) {
+        let until = first.ends.min(match &hedge {
+            Hedge::Due(time) => *time,
+            Hedge::Sent(second) => second.ends,
+        });
+        self.enter(id, Stage::Sent(first, hedge), until);
+    }
+
+    /// The first attempt is still unanswered, and the hedge is due or has ended.
+    fn hedge(&mut self, id: usize, mut first: Sent, hedge: Hedge) {
+        let now = self.now;
+        let second = match hedge {
+            Hedge::Due(_) => self.ask(id, |handle, request, rng| {
+                handle.hedge(request, &first.lease, now, rng)
+            }),
+            Hedge::Sent(second) if second.answer == Answer::Served => {
+                first.lease.superseded(now.since(first.began), now);
+                drop(first);
+                return self.answered(id, *second);
+            }
+            Hedge::Sent(mut second) => {
+                self.report(id, &mut second);
+                None
+            }
+        };
+        let second = second.map(|lease| self.attempt(id, lease).into());
+        self.await_answer(
+            id,
+            first,
+            second.map_or(Hedge::Due(Time::NEVER), Hedge::Sent),
+        );
     }
 
     /// Carries on after a stage's time is up, or its ticket was woken.
     fn resume(&mut self, id: usize) {
         let has_left = self.now >= self.gives_up(id);
         match std::mem::replace(&mut self.flights[id].stage, Stage::Choosing) {
-            Stage::Sent { lease, at, answer } => {
-                self.answered(id, lease, answer, self.now.since(at));
-            }
+            Stage::Sent(first, hedge) if first.ends > self.now => self.hedge(id, first, hedge),
+            Stage::Sent(first, _) => self.answered(id, first),
+            Stage::Streaming { .. } => drop(self.flights.remove(id)),
             _ if has_left => self.end(id, End::GaveUp),
             Stage::Choosing => self.acquire(id),
             Stage::BackingOff(lease) => self.send(id, lease),
@@ -261,39 +354,52 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn answered(&mut self, id: usize, mut lease: Lease, answer: Option<Answer>, took: Duration) {
+    /// Tells the lease how its attempt ended. Returns whether the pool's rules retry that.
+    fn report(&self, id: usize, sent: &mut Sent) -> bool {
         let (now, rules) = (self.now, &self.variant.pool.retry);
-        let mut fail = |reason| lease.failed(&Failure::new(reason, ""), took, now);
-        let may_retry = match answer {
-            Some(Answer::Served) => {
-                lease.replied(StatusCode::OK, took, now);
-                return self.end(id, End::Served(index_of(lease.backend())));
+        let took = now.since(sent.began);
+        let (reason, may_retry) = match sent.answer {
+            Answer::Served => {
+                sent.lease.replied(StatusCode::OK, took, now);
+                return false;
             }
-            Some(Answer::Unavailable) => {
-                lease.replied(StatusCode::SERVICE_UNAVAILABLE, took, now);
-                rules.on_statuses.contains(&StatusCode::SERVICE_UNAVAILABLE)
+            Answer::Error(status) => {
+                sent.lease.replied(status, took, now);
+                return rules.on_statuses.contains(&status);
             }
-            Some(Answer::Refused) => {
-                fail(Reason::ConnectFailed);
-                true
-            }
-            Some(Answer::TransportError) => {
-                fail(Reason::BackendClosed);
-                true
-            }
-            None if now >= self.gives_up(id) => {
-                fail(Reason::ClientGone);
-                return self.end(id, End::GaveUp);
-            }
-            None => {
-                fail(Reason::ResponseTimeout);
-                rules.on_reasons.contains(&Reason::ResponseTimeout)
-            }
+            Answer::Refused => (Reason::ConnectFailed, true),
+            Answer::TransportError => (Reason::BackendClosed, true),
+            Answer::Silence if now >= self.gives_up(id) => (Reason::ClientGone, false),
+            Answer::Silence => (
+                Reason::ResponseTimeout,
+                rules.on_reasons.contains(&Reason::ResponseTimeout),
+            ),
         };
+        let failure = Failure {
+            sent: sent.answer != Answer::Refused,
+            ..Failure::new(reason, "")
+        };
+        sent.lease.failed(&failure, took, now);
+        may_retry
+    }
+
+    fn answered(&mut self, id: usize, mut sent: Sent) {
+        let (may_retry, has_left) = (self.report(id, &mut sent), self.now >= self.gives_up(id));
+        let Sent { lease, answer, .. } = sent;
         let Flight { arrival, tried, .. } = &mut self.flights[id];
-        tried.add(&lease, answer != Some(Answer::Refused));
+        let served = End::Served(index_of(lease.backend()));
+        match (answer, self.scenario.arrivals[arrival.kind].endpoint) {
+            (Answer::Served, Endpoint::Stream) => {
+                self.tally.ended(arrival, served, self.now);
+                return self.enter(id, Stage::Streaming { _lease: lease }, Time::NEVER);
+            }
+            (Answer::Served, _) => return self.end(id, served),
+            (Answer::Silence, _) if has_left => return self.end(id, End::GaveUp),
+            (Answer::TransportError, Endpoint::Drop) => tried.add_broken(&lease),
+            _ => tried.add(&lease, answer != Answer::Refused),
+        }
         drop(lease);
-        match may_retry && self.fleet.balancers[arrival.balancer].try_retry(tried, now) {
+        match may_retry && self.fleet.balancers[arrival.balancer].try_retry(tried, self.now) {
             true => self.acquire(id),
             false => self.end(id, End::Failed),
         }

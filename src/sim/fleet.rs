@@ -6,9 +6,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rand::Rng;
+use http::StatusCode;
+use rand::{Rng, RngExt};
 
-use super::scenario::{Action, Event, Model, Scenario};
+use super::scenario::{Action, Arrivals, Endpoint, Event, Model, Scenario};
 use crate::balance::{Backend, Handle, Member, Pool, Prepared};
 use crate::config::{self, Address};
 use crate::time::Time;
@@ -19,9 +20,12 @@ const ROUND_TRIP: Duration = Duration::from_micros(100);
 #[derive(Clone, Copy, PartialEq)]
 pub enum Answer {
     Served,
-    Unavailable,
+    /// With this status, a 5xx.
+    Error(StatusCode),
+    /// Nothing comes before the wait ends.
+    Silence,
     Refused,
-    /// The backend died while it had the request.
+    /// The connection broke while the backend had the request.
     TransportError,
 }
 
@@ -81,6 +85,7 @@ impl Fleet {
                 let model = Model {
                     service: event.service.unwrap_or(before.service),
                     concurrency: event.concurrency.or(before.concurrency),
+                    ..before
                 };
                 server.models.push((from, model));
             }
@@ -113,10 +118,27 @@ impl Fleet {
     }
 
     /// What the backend will answer to a request that it gets now, and when.
-    pub fn send(&mut self, backend: &Backend, now: Time, rng: &mut impl Rng) -> (Answer, Time) {
+    pub fn send(
+        &mut self,
+        backend: &Backend,
+        kind: &Arrivals,
+        now: Time,
+        rng: &mut impl Rng,
+    ) -> (Answer, Time) {
         let server = &mut self.servers[index_of(backend)];
-        if server.answer != Answer::Served {
-            return (server.answer, now + ROUND_TRIP);
+        let Model { errors, pauses, .. } = server.model_at(now);
+        let error = Answer::Error(StatusCode::INTERNAL_SERVER_ERROR);
+        let answer = match (server.answer, kind.endpoint) {
+            (Answer::Served, _) if errors > 0.0 && rng.random_bool(errors) => error,
+            (Answer::Served, Endpoint::Error) => error,
+            (Answer::Served, Endpoint::Drop) => Answer::TransportError,
+            (Answer::Served, Endpoint::LongPoll) => Answer::Silence,
+            (answer, _) => answer,
+        };
+        match answer {
+            Answer::Served => {}
+            Answer::Silence => return (answer, Time::NEVER),
+            _ => return (answer, now + ROUND_TRIP),
         }
 
         let mut start = now.max(server.last_start);
@@ -128,7 +150,9 @@ impl Fleet {
             start = start.max(free);
             server.busy_until.pop();
         }
-        let done = start + server.model_at(start).service.sample(rng);
+        let service = kind.service.unwrap_or(server.model_at(start).service);
+        let pause = pauses.filter(|&(share, _)| rng.random_bool(share));
+        let done = start + service.sample(rng) + pause.map_or(Duration::ZERO, |(_, length)| length);
         server.last_start = start;
         server.busy_until.push(Reverse(done));
         (Answer::Served, done)
@@ -144,7 +168,10 @@ impl Fleet {
                     server.busy_until.clear();
                     server.last_start = now;
                 }
-                Some(Action::Fail) => server.answer = Answer::Unavailable,
+                Some(Action::Fail) => {
+                    server.answer = Answer::Error(StatusCode::SERVICE_UNAVAILABLE)
+                }
+                Some(Action::Hang) => server.answer = Answer::Silence,
                 Some(Action::Recover) => server.answer = Answer::Served,
                 Some(Action::Join) => server.is_member = true,
                 Some(Action::Leave) => server.is_member = false,

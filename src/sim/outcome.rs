@@ -1,10 +1,12 @@
 //! What a run adds up to. Its memory does not depend on the run's length.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
+use super::fleet::Fleet;
 use super::scenario::Scenario;
 use super::traffic::Arrival;
 use crate::config::Priority;
@@ -39,6 +41,11 @@ pub struct Row {
     pub failed: f64,
     pub gave_up: f64,
     pub critical_served: Option<f64>,
+    /// In time, of each named kind of arrivals.
+    pub served: BTreeMap<String, f64>,
+    /// These two are over the whole run, with its warm-up.
+    pub ejections: u64,
+    pub collapses: u64,
     /// Of all attempts.
     pub busiest_share: f64,
     pub attempts_per_request: f64,
@@ -72,6 +79,8 @@ pub struct Tally<'a> {
     gave_up: u64,
     critical: u64,
     critical_served: u64,
+    /// For each kind, those served and all.
+    kinds: Vec<(u64, u64)>,
     nanos: Histogram<u64>,
     attempts: Vec<u64>,
     keys: Vec<Whereabouts>,
@@ -80,7 +89,7 @@ pub struct Tally<'a> {
 
 impl Tally<'_> {
     pub fn new(scenario: &Scenario) -> Tally<'_> {
-        let keys = scenario.arrivals.keys.map_or(0, |keys| keys.count);
+        let keys = scenario.arrivals[0].keys.map_or(0, |keys| keys.count);
         let start = Time::ZERO + scenario.warm_up;
         Tally {
             scenario,
@@ -93,6 +102,7 @@ impl Tally<'_> {
             gave_up: 0,
             critical: 0,
             critical_served: 0,
+            kinds: vec![(0, 0); scenario.arrivals.len()],
             nanos: Histogram::new_with_max(u64::MAX, 3).expect("the bounds are valid"),
             attempts: vec![0; scenario.models.len()],
             keys: vec![Whereabouts::Unseen; keys as usize],
@@ -108,9 +118,9 @@ impl Tally<'_> {
         self.window.contains(&arrival.time).then_some(step)
     }
 
-    /// Whether every request that counts has come before `next`, and has ended.
-    pub fn is_complete(&self, next: &Arrival) -> bool {
-        next.time >= self.window.end
+    /// Whether every request that counts has come before `now`, and has ended.
+    pub fn is_complete(&self, now: Time) -> bool {
+        now >= self.window.end
             && self.requests == self.refused + self.failed + self.gave_up + self.nanos.len()
     }
 
@@ -118,6 +128,7 @@ impl Tally<'_> {
     pub fn arrived(&mut self, arrival: &Arrival, in_flight: usize) -> Option<usize> {
         let step = self.step_of(arrival)?;
         self.requests += 1;
+        self.kinds[arrival.kind].1 += 1;
         self.found_in_flight += in_flight as u64;
         self.critical += u64::from(arrival.priority == Priority::Critical);
         (std::mem::replace(&mut self.step, step) != step).then_some(step)
@@ -137,10 +148,15 @@ impl Tally<'_> {
             End::GaveUp => self.gave_up += 1,
             End::Served(backend) => {
                 self.served[step] += 1;
+                self.kinds[arrival.kind].0 += 1;
                 (self.nanos).saturating_record(now.as_nanos() - arrival.time.as_nanos());
                 self.critical_served += u64::from(arrival.priority == Priority::Critical);
                 let here = Whereabouts::At(backend as u32);
-                if let Some(key) = self.keys.get_mut(arrival.key as usize) {
+                if let Some(key) = self
+                    .keys
+                    .get_mut(arrival.key as usize)
+                    .filter(|_| arrival.kind == 0)
+                {
                     let stays = *key == Whereabouts::Unseen || *key == here;
                     *key = if stays { here } else { Whereabouts::Moved };
                 }
@@ -148,7 +164,7 @@ impl Tally<'_> {
         }
     }
 
-    pub fn into_row(self, name: &str) -> Row {
+    pub fn into_row(self, name: &str, fleet: &Fleet) -> Row {
         let ratio = |part: u64, whole: u64| (whole > 0).then(|| part as f64 / whole as f64);
         let per_request = |count| ratio(count, self.requests).unwrap_or_default();
         let millis = |nanos: f64| (!self.nanos.is_empty()).then_some(nanos / 1e6);
@@ -172,6 +188,11 @@ impl Tally<'_> {
             failed: per_request(self.failed),
             gave_up: per_request(self.gave_up),
             critical_served: ratio(self.critical_served, self.critical),
+            served: (self.scenario.arrivals.iter().zip(&self.kinds))
+                .filter_map(|(kind, &(served, all))| kind.name.clone().zip(ratio(served, all)))
+                .collect(),
+            ejections: fleet.pools().map(|pool| pool.ejections()).sum(),
+            collapses: fleet.pools().map(|pool| pool.collapses().1).sum(),
             busiest_share: (busiest.and_then(|&most| ratio(most, attempts))).unwrap_or_default(),
             attempts_per_request: per_request(attempts),
             keys_moved: ratio(keys(Whereabouts::Moved), seen),

@@ -4,7 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::scenario::{Action, Arrivals, Burst, Event, Keys, Model, Scenario, Service, Variant};
+use super::scenario::{
+    Action, Arrivals, Burst, Endpoint, Event, Keys, Model, Scenario, Service, Variant,
+};
 use crate::config::reader::{Document, Table, Value, suggest};
 use crate::config::{self, Address, Algorithm, Backend, Diagnostics, Pool, Target};
 
@@ -12,6 +14,7 @@ const MOST_BACKENDS: usize = 100_000;
 const MOST_BALANCERS: usize = 10_000;
 /// Balancers times backends. Each pair takes about 250 bytes.
 const MOST_PAIRS: usize = 20_000_000;
+const MOST_KINDS: usize = 100;
 const MOST_KEYS: u32 = 10_000_000;
 /// The arrival rate times the clients' patience. Each takes about 300 bytes.
 const MOST_WAITING: f64 = 20_000_000.0;
@@ -21,6 +24,7 @@ pub fn scenario(document: &Document) -> Result<(Scenario, Diagnostics), Diagnost
     document.read(|root| {
         let (pool, fleet) = pool_and_fleet(&root);
         let arrivals = root.require("arrivals", "{ rate = \"1000/s\" }");
+        let patience = (root.read("patience", Value::period)).unwrap_or(Duration::from_secs(10));
         let title = root.read("title", Value::string);
         let scenario = Scenario {
             title: title.unwrap_or_else(|| "Simulation".into()),
@@ -29,15 +33,19 @@ pub fn scenario(document: &Document) -> Result<(Scenario, Diagnostics), Diagnost
             duration: (root.read("duration", Value::period)).unwrap_or(Duration::from_secs(60)),
             balancers: root.read("balancers", |v| balancers(v, &pool)).unwrap_or(1),
             load_reports: root.read("load_reports", Value::timeout).flatten(),
-            arrivals: arrivals.and_then(self::arrivals).unwrap_or_default(),
-            patience: (root.read("patience", Value::period)).unwrap_or(Duration::from_secs(10)),
+            arrivals: arrivals
+                .and_then(|all| all_arrivals(all, patience))
+                .unwrap_or_default(),
             events: Vec::new(),
             variants: variants(&root, &pool),
             models: fleet.iter().map(|one| one.model).collect(),
         };
-        let burst = scenario.arrivals.burst.map_or(0.0, |burst| burst.rate);
         let end = scenario.warm_up + scenario.duration;
-        let waiting = scenario.arrivals.rate.max(burst) * scenario.patience.min(end).as_secs_f64();
+        let most_waiting = |kind: &Arrivals| {
+            let burst = kind.burst.map_or(0.0, |burst| burst.rate);
+            kind.rate.max(burst) * kind.patience.min(end).as_secs_f64()
+        };
+        let waiting: f64 = scenario.arrivals.iter().map(most_waiting).sum();
         if let Some(arrivals) = arrivals.filter(|_| waiting > MOST_WAITING) {
             let message = format!("more than {MOST_WAITING} clients could be waiting at once");
             arrivals.fail_with::<()>(message, "lower the rate, or `patience`");
@@ -200,8 +208,20 @@ fn no_such_backend<'a, T>(
 fn model(table: &Table) -> Option<Model> {
     Some(Model {
         concurrency: table.read("concurrency", concurrency),
+        errors: table
+            .read("errors", |v| v.percentage(100))
+            .unwrap_or_default(),
+        pauses: table.read("pauses", pauses),
         service: table.require("service", "\"20ms\"").and_then(service)?,
     })
+}
+
+fn pauses(value: Value) -> Option<(f64, Duration)> {
+    let table = value.table()?;
+    let share = table
+        .require("share", "\"3%\"")
+        .and_then(|v| v.percentage(100));
+    share.zip(table.require("for", "\"300ms\"").and_then(Value::period))
 }
 
 fn concurrency(value: Value) -> Option<usize> {
@@ -221,10 +241,32 @@ fn service(value: Value) -> Option<Service> {
     }
 }
 
-fn arrivals(value: Value) -> Option<Arrivals> {
+fn all_arrivals(all: Value, patience: Duration) -> Option<Vec<Arrivals>> {
+    match all.items().len() <= MOST_KINDS {
+        true => all.filled_list(|value| arrivals(value, patience)),
+        false => all.fail(format!(
+            "there are more than {MOST_KINDS} kinds of arrivals"
+        )),
+    }
+}
+
+fn arrivals(value: Value, patience: Duration) -> Option<Arrivals> {
+    const ENDPOINTS: &[(&str, Endpoint)] = &[
+        ("normal", Endpoint::Normal),
+        ("error", Endpoint::Error),
+        ("drop", Endpoint::Drop),
+        ("long_poll", Endpoint::LongPoll),
+        ("stream", Endpoint::Stream),
+    ];
     let table = value.table()?;
     let share = |key| table.read(key, |v| v.percentage(100)).unwrap_or_default();
     let arrivals = Arrivals {
+        name: table.read("name", Value::string),
+        from: table.read("from", Value::duration).unwrap_or_default(),
+        until: table.read("until", Value::period),
+        patience: table.read("patience", Value::period).unwrap_or(patience),
+        endpoint: (table.read("endpoint", |v| v.choice(ENDPOINTS))).unwrap_or(Endpoint::Normal),
+        service: table.read("service", service),
         burst: table.read("burst", burst),
         keys: table.read("keys", keys),
         critical: share("critical"),
@@ -272,6 +314,7 @@ fn event(value: Value, fleet: &[Modelled], end: Duration) -> Option<Event> {
     const ACTIONS: &[(&str, Action)] = &[
         ("die", Action::Die),
         ("fail", Action::Fail),
+        ("hang", Action::Hang),
         ("recover", Action::Recover),
         ("join", Action::Join),
         ("leave", Action::Leave),

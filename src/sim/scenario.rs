@@ -17,8 +17,8 @@ pub struct Scenario {
     pub balancers: usize,
     /// How often each balancer learns the others' load. `None` is never, as in the real proxy.
     pub load_reports: Option<Duration>,
-    pub arrivals: Arrivals,
-    pub patience: Duration,
+    /// Each kind of request. Never empty.
+    pub arrivals: Vec<Arrivals>,
     /// In the order of every variant's `backends`.
     pub models: Vec<Model>,
     pub events: Vec<Event>,
@@ -33,8 +33,15 @@ pub struct Variant {
     pub modulo: bool,
 }
 
-#[derive(Default)]
 pub struct Arrivals {
+    /// With one, its share of replies in time is shown by itself.
+    pub name: Option<String>,
+    pub from: Duration,
+    pub until: Option<Duration>,
+    pub patience: Duration,
+    pub endpoint: Endpoint,
+    /// In place of the backend's.
+    pub service: Option<Service>,
     /// A second.
     pub rate: f64,
     pub burst: Option<Burst>,
@@ -42,6 +49,20 @@ pub struct Arrivals {
     /// Shares of all requests.
     pub critical: f64,
     pub optional: f64,
+}
+
+/// What every backend does with a kind of request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Endpoint {
+    Normal,
+    /// Answers 500 at once.
+    Error,
+    /// Closes the connection.
+    Drop,
+    /// Holds it, at no cost, until the client leaves.
+    LongPoll,
+    /// Answers, and goes on at no cost until the client leaves.
+    Stream,
 }
 
 /// Each period ends with `length` at another rate.
@@ -65,6 +86,10 @@ pub struct Model {
     /// How many it serves at once. The rest wait inside it, in order.
     pub concurrency: Option<usize>,
     pub service: Service,
+    /// The share of requests that it answers with 500 at once.
+    pub errors: f64,
+    /// The share of requests that take longer, and by how much.
+    pub pauses: Option<(f64, Duration)>,
 }
 
 /// A service time, by its mean.
@@ -105,6 +130,8 @@ pub enum Action {
     Die,
     /// It answers 503 at once.
     Fail,
+    /// It takes requests, and never answers.
+    Hang,
     Recover,
     /// It is added to the pool, and was not in it at the start unless it left first.
     Join,

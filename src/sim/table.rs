@@ -19,6 +19,19 @@ const COLUMNS: &[Column] = &[
     }),
     ("gave up", |row| Some(percent(row.gave_up))),
     ("critical served", |row| row.critical_served.map(percent)),
+    ("served", |row| {
+        let shares = row
+            .served
+            .iter()
+            .map(|(name, &share)| format!("{name} {}", percent(share)));
+        Some(Vec::from_iter(shares).join(", ")).filter(|cell| !cell.is_empty())
+    }),
+    ("ejections", |row| {
+        (row.ejections > 0).then(|| row.ejections.to_string())
+    }),
+    ("collapses", |row| {
+        (row.collapses > 0).then(|| row.collapses.to_string())
+    }),
     ("attempts", |row| {
         let attempts = row.attempts_per_request;
         (attempts > 1.0).then(|| format!("{attempts:.2}"))

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use http::StatusCode;
+use parking_lot::Mutex;
 
-use super::Backend;
 use super::latency::{LatencyEwma, Percentile95};
+use super::{Backend, BackendId};
 use crate::config::{self, Priority};
 use crate::time::Time;
 
@@ -35,6 +36,37 @@ pub struct Blame<'a> {
     pub what: &'a str,
     pub in_row: u32,
     pub proof: Proof,
+}
+
+/// A fault on another backend is forgotten after this long, or this many since on one alone.
+const SHARED_FAULT_MEMORY: Duration = Duration::from_secs(60);
+const CONCLUSIVE_STREAK: u32 = 32;
+
+/// Where the pool's latest faults were, of those that a request may have caused.
+#[derive(Default)]
+pub struct FaultStreak {
+    /// The backend of the latest, when that was, and how many it has had with none elsewhere.
+    latest: Option<(BackendId, Time, u32)>,
+    elsewhere_until: Time,
+}
+
+impl FaultStreak {
+    pub fn add(&mut self, backend: BackendId, now: Time) {
+        let mut length = 1;
+        match self.latest {
+            Some((same, _, before)) if same == backend => length = before.saturating_add(1),
+            Some((_, then, _)) => self.elsewhere_until = then + SHARED_FAULT_MEMORY,
+            None => {}
+        }
+        self.latest = Some((backend, now, length));
+    }
+
+    /// Whether no other backend has had such a fault of late.
+    pub fn is_only(&self, backend: BackendId, now: Time) -> bool {
+        self.latest.is_none_or(|(latest, _, length)| {
+            latest == backend && (length >= CONCLUSIVE_STREAK || now >= self.elsewhere_until)
+        })
+    }
 }
 
 /// What a lease tells its pool. The usual request tells it nothing.
@@ -68,6 +100,7 @@ pub struct PoolShared {
     pub p95: Percentile95,
     /// One bit for each status that passive checks count.
     faults: [AtomicU64; 16],
+    pub fault_streak: CachePadded<Mutex<FaultStreak>>,
     /// Kept only for `least_latency`.
     pub mean_latency: CachePadded<LatencyEwma>,
     /// Kept only for bounded loads.
@@ -82,6 +115,7 @@ impl PoolShared {
             adaptive: AtomicBool::new(false),
             slow: AtomicU32::new(f32::INFINITY.to_bits()),
             p95: Percentile95::default(),
+            fault_streak: CachePadded::default(),
             faults: Default::default(),
             mean_latency: CachePadded::default(),
             in_flight: CachePadded::default(),

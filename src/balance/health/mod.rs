@@ -30,6 +30,8 @@ pub(super) struct HealthTracker {
     pub drained_by_hand: BTreeMap<String, bool>,
     /// How many backends are up.
     pub up: usize,
+    /// How often a backend that was up has been ejected.
+    pub ejections: u64,
     pub outliers: OutlierDetector,
     /// When the backends' outcomes are next gathered.
     pub next_gathering: Time,
@@ -47,6 +49,7 @@ impl HealthTracker {
             removed: Vec::new(),
             drained_by_hand: BTreeMap::new(),
             up: 0,
+            ejections: 0,
             outliers: OutlierDetector::default(),
             next_gathering: Time::ZERO,
             unpublished: 0,
@@ -95,6 +98,7 @@ impl HealthTracker {
         backend.latency.forget();
         self.up = self.up + usize::from(state == State::Up) - usize::from(before == State::Up);
         self.unpublished += 1;
+        self.ejections += u64::from((before, state) == (State::Up, State::Ejected));
 
         let (pool, cause) = (&self.layout.settings.name, &*health.cause);
         let backend = backend.name();

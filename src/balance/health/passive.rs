@@ -1,21 +1,15 @@
 //! Ejection and return, by what real work shows.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::HealthTracker;
 use super::outliers::Outlier;
 use crate::balance::backend::Backend;
 use crate::balance::backend::health::{Availability, Breaker, EjectedFor, State, in_a_row};
-use crate::balance::backend::shared::{Blame, LeaseKind, Proof};
+use crate::balance::backend::shared::{Blame, FaultStreak, LeaseKind, Proof};
 use crate::balance::selection::backend_set::{BackendSet, Tier};
 use crate::time::Time;
 
-/// How many peers are looked at to tell whether a fault is everywhere.
-const PEERS_ASKED: usize = 32;
-/// Each that is failing too asks for one more run of `failures`, up to this many.
-const MOST_FURTHER_RUNS: usize = 3;
 /// A trial that has shown nothing for this long is joined by another, or sooner if `eject` is less.
 const TRIAL_WAIT: Duration = Duration::from_secs(1);
 
@@ -26,11 +20,14 @@ impl HealthTracker {
         let cause = match (backend.state(), blame.kind) {
             (State::Trial, LeaseKind::Trial) => in_a_row("trial request", blame.what, 1),
             (State::Up, _) if failures > 0 && self.up > 1 => {
-                let runs = match blame.proof {
-                    Proof::Unproven => self.runs_to_convict(backend),
-                    Proof::Certain | Proof::NoConnection => Some(1),
-                };
-                if runs.is_none_or(|runs| blame.in_row < failures * runs) {
+                let may_be_requests = blame.proof == Proof::Unproven
+                    && self.layout.settings.passive.outliers
+                    && !backend
+                        .shared
+                        .fault_streak
+                        .lock()
+                        .is_only(backend.id(), now);
+                if blame.in_row < failures || may_be_requests {
                     return;
                 }
                 in_a_row("passive", blame.what, blame.in_row)
@@ -43,19 +40,6 @@ impl HealthTracker {
             Proof::Certain | Proof::Unproven => EjectedFor::Faults,
         };
         self.eject(backend, ejected_for, &cause, now);
-    }
-
-    /// How many runs of faults it takes, if the requests may be to blame. `None` if all peers fail too.
-    fn runs_to_convict(&self, backend: &Backend) -> Option<u32> {
-        let is_peer = |it: &&Arc<Backend>| {
-            it.id() != backend.id() && it.availability() == Availability::Available
-        };
-        let peers = self.backends.iter().filter(is_peer).take(PEERS_ASKED);
-        let failing = peers
-            .clone()
-            .filter(|it| it.faults_in_row.load(Relaxed) > 0)
-            .count();
-        (failing < peers.count()).then_some(1 + failing.min(MOST_FURTHER_RUNS) as u32)
     }
 
     /// Returns an ejected backend that has answered, unless with the very errors that put it out.
@@ -112,6 +96,7 @@ impl HealthTracker {
 
     fn eject(&mut self, backend: &Backend, ejected_for: EjectedFor, cause: &str, now: Time) {
         let settings = self.layout.settings.clone();
+        *backend.shared.fault_streak.lock() = FaultStreak::default();
         self.change(backend, now, |health| {
             let length = humantime::format_duration(health.eject(&settings.passive, now));
             health.ejected_for = ejected_for;

@@ -10,7 +10,6 @@ use rand::Rng;
 use super::Pool;
 use crate::balance::admission::Acquired;
 use crate::balance::backend::Backend;
-use crate::balance::cookie::Token;
 use crate::balance::lease::Lease;
 use crate::balance::request::{Request, Tried};
 use crate::balance::selection::algorithm::Candidates;
@@ -157,11 +156,6 @@ impl Handle {
         };
         let lease = self.pool.selector.place(&set, attempt, rng).ok()?;
         (!tried.contains(lease.backend().id())).then_some(lease)
-    }
-
-    /// Whether a sticky cookie's value names one of this pool's members.
-    pub fn knows_cookie(&self, value: &[u8]) -> bool {
-        Token::parse(value).is_some_and(|token| self.set().layout.by_token.contains_key(&token))
     }
 
     /// Whether any backend is up or on trial, with or without room.

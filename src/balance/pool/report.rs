@@ -98,6 +98,11 @@ impl Pool {
         self.admission.collapses()
     }
 
+    /// How often a backend that was up has been ejected.
+    pub fn ejections(&self) -> u64 {
+        self.health.lock().ejections
+    }
+
     /// Whether any backend is up.
     pub fn is_serving(&self) -> bool {
         self.health.lock().up > 0

@@ -1,5 +1,7 @@
 //! The simulator against queueing theory, and `balance` against its targets under overload.
 
+mod incidents;
+
 use std::path::Path;
 use std::time::Duration;
 
