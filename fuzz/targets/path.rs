@@ -8,8 +8,7 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use evenkeel::message::{Fields, Request};
-use evenkeel::policy::{ClientInfo, Policy, Verdict, path::normalise};
-use evenkeel::time::Time;
+use evenkeel::policy::{ClientInfo, Outcome, Policy, path::normalise};
 use http::{Method, Version};
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| {
@@ -71,14 +70,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert_eq!(normalise(&path), model(&path));
 
     let client = ClientInfo::new(Ipv4Addr::LOCALHOST.into());
-    let (decision, verdict) = POLICY.decide(
-        &mut request,
-        &client,
-        Time::ZERO,
-        SystemTime::now,
-        &mut rand::rng(),
-    );
-    if let Verdict::Forward(_) = verdict {
+    let decision = POLICY.explain(&mut request, &client, SystemTime::UNIX_EPOCH);
+    if let Outcome::Forward(_) = decision.outcome {
         assert!(
             ![model(&path), decode(&path), path]
                 .iter()
