@@ -34,6 +34,16 @@ pub enum Feature {
     Generation(usize),
     /// Tables added to evenkeel's file, for an experiment on it alone.
     Toml(String),
+    /// Settings in the syntax of the one proxy that is given them.
+    Native(Section, &'static str),
+}
+
+/// What a native setting applies to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Section {
+    Proxy,
+    Pool,
+    Backend,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

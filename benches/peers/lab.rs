@@ -19,6 +19,8 @@ use crate::proxy::Kind;
 
 pub struct Lab {
     pub kinds: Vec<Kind>,
+    /// Whether `TRAEFIK` names the program.
+    pub has_traefik: bool,
     pub rounds: usize,
     pub round: Duration,
     /// How long an open-loop experiment measures.
@@ -58,6 +60,7 @@ impl Lab {
         let scratch = TempDir::with_prefix("evenkeel-bench-")?;
         Ok(Self {
             kinds,
+            has_traefik: env::var_os("TRAEFIK").is_some(),
             rounds: option("ROUNDS", 5)?.max(1),
             round: *duration("ROUND", 500)?,
             span: *duration("SPAN", 10_000)?,
@@ -84,7 +87,11 @@ impl Lab {
             self.rounds,
             self.round,
         );
-        for kind in &self.kinds {
+        for kind in self
+            .kinds
+            .iter()
+            .chain(self.has_traefik.then_some(&Kind::Traefik))
+        {
             text += &format!("\n- {}", kind.version()?);
         }
         Ok(text)

@@ -1,4 +1,4 @@
-//! A running proxy of any of the three kinds.
+//! A running proxy of any kind.
 
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::path::{Path, PathBuf};
@@ -17,9 +17,12 @@ pub enum Kind {
     Evenkeel,
     Haproxy,
     Nginx,
+    /// Only in the incidents.
+    Traefik,
 }
 
 impl Kind {
+    /// Those that every case compares.
     pub const ALL: [Self; 3] = [Self::Evenkeel, Self::Haproxy, Self::Nginx];
 
     pub fn command(self) -> &'static str {
@@ -27,6 +30,7 @@ impl Kind {
             Self::Evenkeel => "evenkeel",
             Self::Haproxy => "haproxy",
             Self::Nginx => "nginx",
+            Self::Traefik => "traefik",
         }
     }
 
@@ -43,19 +47,19 @@ impl Kind {
     }
 
     pub fn version(self) -> Result<String> {
-        let text = output(self.program().arg(if self == Self::Evenkeel {
-            "--version"
-        } else {
-            "-v"
+        let text = output(self.program().arg(match self {
+            Self::Evenkeel => "--version",
+            Self::Traefik => "version",
+            Self::Haproxy | Self::Nginx => "-v",
         }))?;
         Ok(text.lines().next().unwrap_or_default().to_owned())
     }
 
     fn config_file(self, folder: &Path) -> PathBuf {
-        folder.join(if self == Self::Evenkeel {
-            "evenkeel.toml"
-        } else {
-            "proxy.conf"
+        folder.join(match self {
+            Self::Evenkeel => "evenkeel.toml",
+            Self::Traefik => "proxy.toml",
+            Self::Haproxy | Self::Nginx => "proxy.conf",
         })
     }
 
@@ -69,7 +73,8 @@ impl Kind {
                 .args(check.then_some("-t"))
                 .arg("-p")
                 .arg(folder)
-                .arg("-c"),
+                .args(["-e", "stderr", "-c"]),
+            Self::Traefik => command.arg("--configFile"),
         };
         command.arg(self.config_file(folder)).current_dir(folder);
         command
@@ -84,6 +89,7 @@ impl Kind {
             Self::Evenkeel => dialect::evenkeel::config(plan),
             Self::Haproxy => dialect::haproxy::config(plan)?,
             Self::Nginx => dialect::nginx::config(plan)?,
+            Self::Traefik => dialect::traefik::config(plan)?,
         };
         self.write_config(&plan.folder, &text)
     }

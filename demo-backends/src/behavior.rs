@@ -18,6 +18,12 @@ pub struct Behavior {
     /// How service times spread around the mean
     #[arg(long, default_value = "constant")]
     pub spread: Spread,
+    /// Share of requests and TCP messages that take `pause` longer, from 0 to 1
+    #[arg(long, default_value = "0", value_parser = parse_share)]
+    pub pauses: f64,
+    /// How much longer
+    #[arg(long, default_value = "1s", value_parser = parse_delay)]
+    pub pause: Duration,
     /// Requests served at once; the others wait in order [default: no limit]
     #[arg(long)]
     pub capacity: Option<NonZeroUsize>,
@@ -27,6 +33,9 @@ pub struct Behavior {
     /// How they fail: a status, "close" or "hang"
     #[arg(long, default_value = "500")]
     pub fault: Fault,
+    /// Whether a request fails at once, with no service time
+    #[arg(long, default_value = "false", action = ArgAction::Set)]
+    pub fail_fast: bool,
     /// Whether /healthz passes and TCP sessions are greeted
     #[arg(long, default_value = "true", action = ArgAction::Set)]
     pub healthy: bool,

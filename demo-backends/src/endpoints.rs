@@ -80,7 +80,9 @@ async fn handle(state: Arc<State>, peer: SocketAddr, request: Request) -> io::Re
                 .map_or("", |target| target.as_str());
             state.remember(format!("{} {target}", request.method()));
             let fault = state.behavior.lock().draw_fault();
-            state.work().await;
+            if fault.is_none() || !state.behavior.lock().fail_fast {
+                state.work().await;
+            }
             match fault {
                 Some(fault) => Ok(fail(fault, request).await?),
                 None => route(&state, peer, request).await,

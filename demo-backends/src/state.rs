@@ -80,9 +80,15 @@ impl State {
             delay,
             spread,
             capacity,
+            pauses,
+            pause,
             ..
         } = *self.behavior.lock();
-        let (now, work) = (Instant::now(), spread.sample(delay));
+        let paused = (rand::random::<f64>() < pauses).then_some(pause);
+        let (now, work) = (
+            Instant::now(),
+            spread.sample(delay) + paused.unwrap_or_default(),
+        );
         let end = match capacity {
             Some(capacity) => self.slots.lock().book(now, work, capacity),
             None => now + work,

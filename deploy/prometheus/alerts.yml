@@ -92,6 +92,13 @@ groups:
         annotations:
           summary: "Pool {{ $labels.pool }} is refusing work for want of capacity"
 
+      - alert: EvenkeelCollapsed
+        expr: evenkeel_pool_collapsed == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Pool {{ $labels.pool }} has more work than it can do, and is being limited"
+
       - alert: EvenkeelOutOfResources
         expr: sum without (frontend, pool, reason) (evenkeel:failures:increase5m{reason="local_resources"}) > 0
         labels: { severity: critical }

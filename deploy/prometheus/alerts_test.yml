@@ -185,3 +185,15 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: lb, resource: memory }
             exp_annotations: { summary: 'lb is running short of memory' }
+
+  - interval: 1m
+    input_series:
+      - series: 'evenkeel_pool_collapsed{instance="lb", pool="app"}'
+        values: 0x4 1x5
+    alert_rule_test:
+      - { alertname: EvenkeelCollapsed, eval_time: 4m }
+      - alertname: EvenkeelCollapsed
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: lb, pool: app }
+            exp_annotations: { summary: 'Pool app has more work than it can do, and is being limited' }

@@ -81,9 +81,13 @@ static BACKEND_COLUMNS: [Column<BackendStatus>; 11] = [
     number("Picked", |it| it.selected.to_string()),
     number("Failed", |it| it.failures.to_string()),
     text("Why", |it| {
+        let slow = it.slowdown.map_or(String::new(), |factor| {
+            format!("{factor} times slower than its peers")
+        });
         let notes = [
             (it.backup, "backup"),
             (it.warming, "slow start"),
+            (it.slowdown.is_some(), &slow),
             (true, &it.cause),
         ];
         Vec::from_iter(
@@ -145,7 +149,12 @@ impl PoolStatus {
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         let unresolved = self.unresolved.iter();
-        unresolved.map(|it| format!("{} does not resolve: {}", it.name, it.cause))
+        let collapsed = self
+            .collapsed
+            .then(|| "Overloaded: the collapse guard is limiting work".to_owned());
+        collapsed
+            .into_iter()
+            .chain(unresolved.map(|it| format!("{} does not resolve: {}", it.name, it.cause)))
     }
 
     /// Addresses are left out where the names show them.

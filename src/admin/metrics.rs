@@ -56,6 +56,10 @@ families! {
     queue_wait_seconds: HISTOGRAM "Time in the queue, of work that had to wait.",
     queue_length: GAUGE "Work that is waiting for a backend.",
     queue_oldest_seconds: GAUGE "How long the oldest waiter has waited.",
+    pool_collapsed: GAUGE "1 while the collapse guard limits the pool.",
+    pool_collapses_total: COUNTER "Times that the collapse guard began to limit the pool.",
+    ejections_total: COUNTER "Times that a backend that was up was ejected.",
+    slow_backends: GAUGE "Backends that have lost weight for being slower than their peers.",
     retries_total: COUNTER "Attempts after the first.",
     sticky_entries: GAUGE "Entries in the sticky table.",
     config_reloads_total: COUNTER "Reloads that were applied or refused.",
@@ -134,8 +138,15 @@ impl Families {
             queue_length,
             queue_oldest,
             sticky_entries,
-            ..
+            is_collapsed,
+            collapses,
+            ejections,
         } = report;
+        self.pool_collapsed.add(&[pool], f64::from(is_collapsed));
+        self.pool_collapses_total.add(&[pool], collapses as f64);
+        self.ejections_total.add(&[pool], ejections as f64);
+        let slow = backends.iter().filter(|it| it.slowdown.is_some());
+        self.slow_backends.add(&[pool], slow.count() as f64);
         self.queue_length.add(&[pool], queue_length as f64);
         self.queue_oldest_seconds
             .add(&[pool], queue_oldest.as_secs_f64());

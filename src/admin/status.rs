@@ -43,6 +43,8 @@ pub struct PoolStatus {
     pub algorithm: &'static str,
     /// No longer configured, and still has work.
     pub removed: bool,
+    /// The collapse guard is limiting it.
+    pub collapsed: bool,
     pub queue_length: usize,
     pub queue_oldest_seconds: f64,
     pub sticky_entries: usize,
@@ -70,6 +72,8 @@ pub struct BackendStatus {
     pub backup: bool,
     /// Under slow start.
     pub warming: bool,
+    /// How many times its peers' latency it has, if that has cost it weight.
+    pub slowdown: Option<u16>,
     pub active: u32,
     pub limit: Option<u32>,
     /// Of the pool's recent work, from 0 to 1.
@@ -111,6 +115,7 @@ impl AdminState {
             name: settings.name.clone(),
             algorithm: settings.algorithm.name(),
             removed: listing == Listing::Removed,
+            collapsed: report.is_collapsed,
             queue_length: report.queue_length,
             queue_oldest_seconds: report.queue_oldest.as_secs_f64(),
             sticky_entries: report.sticky_entries,
@@ -148,6 +153,7 @@ fn backend(report: BackendReport, share: Option<f64>, now: Time) -> BackendStatu
         weight: report.member.weight,
         backup: report.member.backup,
         warming: report.warming,
+        slowdown: report.slowdown,
         active: report.active,
         limit: report.limit,
         share,

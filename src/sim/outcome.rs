@@ -176,6 +176,11 @@ impl Tally<'_> {
         let seconds = self.scenario.duration.as_secs_f64();
         let step = seconds / STEPS as f64;
         let first = self.scenario.warm_up.as_secs_f64() + step / 2.0;
+        let (mut ejections, mut collapses) = (0, 0);
+        for report in fleet.pools().map(|pool| pool.report(self.window.end)) {
+            ejections += report.ejections;
+            collapses += report.collapses;
+        }
         Row {
             name: name.into(),
             requests: self.requests,
@@ -191,8 +196,8 @@ impl Tally<'_> {
             served: (self.scenario.arrivals.iter().zip(&self.kinds))
                 .filter_map(|(kind, &(served, all))| kind.name.clone().zip(ratio(served, all)))
                 .collect(),
-            ejections: fleet.pools().map(|pool| pool.ejections()).sum(),
-            collapses: fleet.pools().map(|pool| pool.collapses().1).sum(),
+            ejections,
+            collapses,
             busiest_share: (busiest.and_then(|&most| ratio(most, attempts))).unwrap_or_default(),
             attempts_per_request: per_request(attempts),
             keys_moved: ratio(keys(Whereabouts::Moved), seen),

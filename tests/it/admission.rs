@@ -172,6 +172,35 @@ async fn the_queue_serves_by_priority_and_in_order_until_a_waiter_gives_up() {
 }
 
 #[tokio::test]
+async fn clients_take_turns_in_the_queue() {
+    for (key, order) in [
+        ("client_ip", ["/1", "/3", "/2", "/4"]),
+        ("header:x-tenant", ["/1", "/4", "/2", "/3"]),
+    ] {
+        let admission =
+            format!("admission = {{ max_active = 1, queue_timeout = '1m', fair_key = '{key}' }}");
+        let (proxy, backend) = manual_with(Pair::HTTP1, |config| config.pool(admission)).await;
+        let mut occupant = proxy.wire().await;
+        occupant.send(raw_get("/")).await;
+        let (_, responder) = backend.next().await;
+        let mut waiters = Vec::new();
+        for (number, host, tenant) in [(1, 1, "x"), (2, 1, "x"), (3, 2, "x"), (4, 1, "y")] {
+            let mut wire = Wire::connect_from([127, 0, 0, host], proxy.web()).await;
+            wire.send(format!(
+                "GET /{number} HTTP/1.1\r\nHost: h\r\nX-Tenant: {tenant}\r\n\r\n"
+            ))
+            .await;
+            proxy.wait_for_metric("queue_length", number).await;
+            waiters.push(wire);
+        }
+        responder.send(ok(""));
+        for path in order {
+            assert_eq!(backend.answer(ok("")).await.target(), path, "{key}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_full_queue_gives_up_the_lowest_priority_and_then_the_oldest() {
     let mut full = Full::start(Pair::HTTP1, 3, "1m").await;
     let [old, optional, newer] = full.enqueue(["/old", "/optional", "/newer"]).await;

@@ -21,6 +21,7 @@ mod health;
 mod hedging;
 mod http1;
 mod http2;
+mod incidents;
 mod interim;
 mod lifecycle;
 mod limits;

@@ -2,7 +2,7 @@
 
 use super::{Plan, RATE_LIMIT, put};
 use crate::certificates::HOST;
-use crate::feature::{self, Algorithm, Feature, Match, find};
+use crate::feature::{self, Algorithm, Feature, Match, Section, find};
 
 pub fn config(plan: &Plan) -> String {
     let [mut log, mut frontend, mut pool, mut tables] = [const { String::new() }; 4];
@@ -40,6 +40,8 @@ pub fn config(plan: &Plan) -> String {
             Feature::MaxActive(limit) => put!(pool, "admission.max_active = {limit}"),
             Feature::QueueTimeoutMs(ms) => put!(pool, "admission.queue_timeout = '{ms}ms'"),
             Feature::Generation(n) => put!(frontend, "response_headers.set.x-generation = '{n}'"),
+            Feature::Native(Section::Pool, keys) => put!(pool, "{keys}"),
+            Feature::Native(_, keys) => put!(frontend, "{keys}"),
             Feature::Toml(text) => put!(tables, "{text}"),
             Feature::Routes(..) | Feature::Backends(_) | Feature::Workers(_) => {}
             Feature::WebSocket | Feature::Bulk | Feature::LargeHeads | Feature::Connections(_) => {}

@@ -5,7 +5,7 @@ use std::fs;
 use super::{Plan, RATE_LIMIT, put};
 use crate::Result;
 use crate::certificates::HOST;
-use crate::feature::{self, Algorithm, Feature, Match};
+use crate::feature::{self, Algorithm, Feature, Match, Section};
 
 const JSON_LOG: &str = r#"'{"time":"%tr","client":"%ci","method":"%HM","target":"%{+E}HU","backend":"%s","status":%ST,"bytes":%B,"waiting":%Tw,"service":%Tr}'"#;
 
@@ -78,6 +78,9 @@ pub fn config(plan: &Plan) -> Result<String> {
             }
             Feature::QueueTimeoutMs(ms) => put!(backend, "timeout queue {ms}ms"),
             Feature::Generation(n) => put!(frontend, "http-response set-header x-generation {n}"),
+            Feature::Native(Section::Proxy, lines) => put!(frontend, "{lines}"),
+            Feature::Native(Section::Pool, lines) => put!(backend, "{lines}"),
+            Feature::Native(Section::Backend, words) => server += &format!(" {words}"),
             Feature::Udp | Feature::Toml(_) => {
                 return Err(format!("HAProxy has no {feature:?}").into());
             }

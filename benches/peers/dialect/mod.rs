@@ -3,6 +3,7 @@
 pub mod evenkeel;
 pub mod haproxy;
 pub mod nginx;
+pub mod traefik;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{Plan, RATE_LIMIT, put};
 use crate::Result;
 use crate::certificates::HOST;
-use crate::feature::{self, Algorithm, Feature, Match, find};
+use crate::feature::{self, Algorithm, Feature, Match, Section, find};
 use crate::lab::descriptors;
 use crate::process::output;
 use crate::proxy::Kind;
@@ -114,6 +114,9 @@ pub fn config(plan: &Plan) -> Result<String> {
             Feature::MaxActive(limit) => server += &format!(" max_conns={limit}"),
             Feature::Generation(n) => put!(block, "add_header x-generation {n};"),
             Feature::Workers(_) => listen += " reuseport",
+            Feature::Native(Section::Proxy, lines) => put!(block, "{lines}"),
+            Feature::Native(Section::Pool, lines) => put!(upstream, "{lines}"),
+            Feature::Native(Section::Backend, words) => server += &format!(" {words}"),
             Feature::QueueTimeoutMs(_) | Feature::Toml(_) => {
                 return Err(format!("nginx has no {feature:?}").into());
             }

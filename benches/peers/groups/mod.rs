@@ -2,6 +2,7 @@
 
 mod cpu;
 mod failures;
+mod incidents;
 mod latency;
 mod memory;
 mod overload;
@@ -56,6 +57,7 @@ pub fn all() -> Vec<Case> {
         scale::cases(),
         reloads::cases(),
         failures::cases(),
+        incidents::cases(),
         overload::cases(),
         tail::cases(),
     ];

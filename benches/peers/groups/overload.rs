@@ -8,7 +8,8 @@ use demo_backends::load::{Load, Report};
 
 use super::Case;
 use crate::Result;
-use crate::feature::Feature::{self, MaxActive, QueueTimeoutMs, Toml};
+use crate::feature::Feature::{self, MaxActive, Native, QueueTimeoutMs, Toml};
+use crate::feature::Section;
 use crate::lab::Lab;
 use crate::origin::{addrs, demo_backends};
 use crate::proxy::{Kind, Proxy};
@@ -66,11 +67,11 @@ pub fn cases() -> Vec<Case> {
     vec![
         case(
             "unlimited",
-            "evenkeel, no limit",
+            "evenkeel, `admission = \"off\"`",
             Kind::Evenkeel,
-            &[],
+            &[Native(Section::Pool, "admission = 'off'")],
             None,
-            Some("no_admission"),
+            Some("off"),
         ),
         case(
             "fixed",

@@ -11,13 +11,13 @@ use crate::lab::Lab;
 use crate::origin::{addrs, demo_backends};
 use crate::proxy::{Kind, Proxy};
 use crate::simulator;
-use crate::table::{Row, Table, verdict};
+use crate::table::{Row, Table};
 use crate::traffic::scheduled::failures;
 
 const TABLE: Table = Table {
     title: "Tail latency: four backends at 20 ms, one at 200 ms, 820 requests a second",
     columns: &[
-        "Proxy and algorithm",
+        "Algorithm",
         "p50",
         "p99",
         "p99.9",
@@ -35,14 +35,10 @@ const SLOW: &str = "delay=200ms,capacity=8";
 const RATE: u32 = 820;
 
 /// Round robin and random are left out: they send the slow backend four times what it can serve.
-const CONTESTANTS: [(Kind, Algorithm); 7] = [
-    (Kind::Evenkeel, Algorithm::LeastLatency),
-    (Kind::Evenkeel, Algorithm::LeastConnections),
-    (Kind::Evenkeel, Algorithm::PowerOfTwo),
-    (Kind::Haproxy, Algorithm::LeastConnections),
-    (Kind::Haproxy, Algorithm::PowerOfTwo),
-    (Kind::Nginx, Algorithm::LeastConnections),
-    (Kind::Nginx, Algorithm::PowerOfTwo),
+const ALGORITHMS: [Algorithm; 3] = [
+    Algorithm::LeastLatency,
+    Algorithm::LeastConnections,
+    Algorithm::PowerOfTwo,
 ];
 
 pub fn cases() -> Vec<Case> {
@@ -50,22 +46,14 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn compare(lab: &Lab) -> Result<Vec<Row>> {
-    let (mut rows, mut ours, mut peers) = (Vec::new(), None, Vec::new());
-    for (kind, algorithm) in CONTESTANTS
-        .into_iter()
-        .filter(|(kind, _)| lab.kinds.contains(kind))
-    {
-        let report = measure(lab, kind, algorithm)?;
-        match (kind, algorithm) {
-            (Kind::Evenkeel, Algorithm::LeastLatency) => ours = Some(report.latency(0.99)),
-            (Kind::Evenkeel, _) => {}
-            _ => peers.push(report.latency(0.99)),
-        }
+    let mut rows = Vec::new();
+    for algorithm in ALGORITHMS {
+        let report = measure(lab, algorithm)?;
         let to_slow = report
             .by_backend
             .get("b5")
             .map_or(0.0, |&count| count as f64 / report.sent() as f64);
-        let mut row = vec![format!("{}, `{}`", kind.command(), algorithm.name())];
+        let mut row = vec![format!("`{}`", algorithm.name())];
         row.extend([0.5, 0.99, 0.999].map(|quantile| format!("{:.1?}", report.latency(quantile))));
         row.extend([
             format!("{:.2}%", 100.0 * to_slow),
@@ -73,27 +61,23 @@ fn compare(lab: &Lab) -> Result<Vec<Row>> {
         ]);
         row.extend(simulator::cells(
             "one-slow",
-            (kind == Kind::Evenkeel).then_some(algorithm.name()),
+            Some(algorithm.name()),
             &report,
         )?);
         row.push(failures(&report));
         rows.push(row);
     }
-    if let (Some(ours), Some(&best)) = (ours, peers.iter().min()) {
-        let share = ours.div_duration_f64(best);
-        let title = "`least_latency` over the best peer (target: 0.25)";
-        rows.push(vec![
-            title.into(),
-            String::new(),
-            verdict(format_args!("**{share:.2}**"), share <= 0.25),
-        ]);
-    }
     Ok(rows)
 }
 
-fn measure(lab: &Lab, kind: Kind, algorithm: Algorithm) -> Result<Report> {
+fn measure(lab: &Lab, algorithm: Algorithm) -> Result<Report> {
     let backends = demo_backends(&[FAST, FAST, FAST, FAST, SLOW])?;
-    let proxy = Proxy::start(lab, kind, &[Feature::Balance(algorithm)], &addrs(&backends))?;
+    let proxy = Proxy::start(
+        lab,
+        Kind::Evenkeel,
+        &[Feature::Balance(algorithm)],
+        &addrs(&backends),
+    )?;
     Ok(Load {
         warm_up: Duration::from_secs(2),
         ..Load::new(&proxy.url("/"), RATE, lab.span)

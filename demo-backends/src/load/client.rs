@@ -1,7 +1,7 @@
 //! HTTP/1.1 requests over as many connections as the schedule needs. Nothing is sent twice.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
 use super::Load;
 use crate::endpoints::NAME_HEADER;
@@ -22,6 +22,7 @@ pub type Outcome = Result<String, String>;
 
 pub struct Client {
     addrs: Vec<SocketAddr>,
+    from: Option<IpAddr>,
     method: Method,
     target: String,
     headers: HeaderMap,
@@ -47,6 +48,7 @@ impl Client {
         };
         Ok(Self {
             addrs: host_and_port.to_socket_addrs()?.collect(),
+            from: load.from,
             method: load.method.clone(),
             target: uri
                 .query()
@@ -93,13 +95,28 @@ impl Client {
         judge(&head)
     }
 
+    async fn connect_from(&self, from: IpAddr) -> io::Result<TcpStream> {
+        let to = self.addrs.iter().find(|to| to.is_ipv4() == from.is_ipv4());
+        let socket = match from {
+            IpAddr::V4(_) => TcpSocket::new_v4()?,
+            IpAddr::V6(_) => TcpSocket::new_v6()?,
+        };
+        socket.bind((from, 0).into())?;
+        socket
+            .connect(*to.ok_or(io::ErrorKind::AddrNotAvailable)?)
+            .await
+    }
+
     async fn connection(&self) -> io::Result<Sender> {
         while let Some(sender) = self.idle.lock().pop() {
             if sender.is_ready() {
                 return Ok(sender);
             }
         }
-        let stream = TcpStream::connect(&self.addrs[..]).await?;
+        let stream = match self.from {
+            Some(from) => self.connect_from(from).await?,
+            None => TcpStream::connect(&self.addrs[..]).await?,
+        };
         stream.set_nodelay(true)?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream))
             .await

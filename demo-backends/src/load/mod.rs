@@ -8,6 +8,7 @@ mod client;
 mod report;
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -41,6 +42,9 @@ pub struct Load {
     /// A client hangs up this long after its scheduled time
     #[arg(long, default_value = "10s", value_parser = parse_delay)]
     pub patience: Duration,
+    /// The address to connect from, such as 127.0.0.2
+    #[arg(long, value_name = "IP")]
+    pub from: Option<IpAddr>,
     /// The method of every request
     #[arg(short = 'X', long, default_value = "GET")]
     pub method: Method,

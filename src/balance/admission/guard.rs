@@ -23,6 +23,8 @@ const FORGET_AFTER: (f64, f64) = (30.0, 20.0);
 const SIGNIFICANCE: f64 = 5.0;
 /// With no sign of a queue, a collapse must last this many seconds and this many patiences.
 const DOUBTFUL_WAIT: (f64, f64) = (10.0, 4.0);
+/// A queue that outgrows a patience of fewer seconds does so between two looks.
+const UNSEEN_QUEUE: f64 = 0.1;
 /// Limits get this many times the expected time to drain the backends, up to this many seconds.
 const DRAIN_MARGIN: f64 = 4.0;
 const LONGEST_DRAIN: f64 = 30.0;
@@ -94,6 +96,8 @@ pub struct CollapseGuard {
     /// A second, while healthy.
     best_timely: f64,
     best_requests: f64,
+    /// A moving mean, in seconds.
+    healthy_latency: Option<f64>,
     /// Of the latest replies and the latest silences, in seconds.
     latency: f64,
     patience: f64,
@@ -138,6 +142,8 @@ impl CollapseGuard {
             attempts, silent, ..
         } = period.counts;
         let share = silent as f64 / attempts.max(1) as f64;
+        // The period in which a flood begins has the last timely replies, at the pool's full rate.
+        let was_healthy = self.silent_share < HEALTHY_SILENCE;
         self.silent_share = share + SHARE_MEMORY * (self.silent_share - share);
         if share > 0.5 && period.timely_rate() <= self.best_timely / 2.0 {
             self.collapse
@@ -146,13 +152,17 @@ impl CollapseGuard {
             return self.confirm();
         }
         self.collapse = Span::default();
-        if self.silent_share < HEALTHY_SILENCE {
+        if was_healthy {
             // The low end of what the count shows, or the best of many periods would be luck.
             let timely = period.counts.answered() as f64;
             let surely = (timely - 2.0 * timely.sqrt()) / period.seconds;
             self.best_timely = surely.max(BEST_MEMORY * self.best_timely);
             self.best_requests = period.request_rate().max(BEST_MEMORY * self.best_requests);
             self.unhealthy_seconds = 0.0;
+            if let Some(new) = period.counts.latency() {
+                let old = self.healthy_latency.unwrap_or(new);
+                self.healthy_latency = Some(new + BEST_MEMORY * (old - new));
+            }
         } else {
             self.unhealthy_seconds += period.seconds;
             if self.unhealthy_seconds > scaled(FORGET_AFTER, self.patience) {
@@ -174,14 +184,21 @@ impl CollapseGuard {
         {
             return None;
         }
-        // Backends that hang, or hold requests on purpose, are not helped by a limit. But a pause
-        // can leave a backlog that never clears, so in the end it is tried.
-        let queued = was_queueing(self.latency, patience);
+        let queued = was_queueing(self.latency, patience) || patience < UNSEEN_QUEUE;
         let has_lasted = span.seconds >= scaled(DOUBTFUL_WAIT, patience);
-        let answers_nothing = span.timely_rate() < self.best_timely / 10.0;
-        if span.request_rate() <= self.best_requests / 2.0
-            || !(queued || has_lasted && answers_nothing)
-        {
+        let may_be_overload = match span.timely_rate() < self.best_timely / 10.0 {
+            // Backends that hang, or hold requests on purpose, are not helped by a limit. But a
+            // pause can leave a backlog that never clears, so in the end it is tried.
+            true => queued || has_lasted,
+            // If the replies that still come are as quick as ever, it is the clients that changed.
+            false => {
+                queued
+                    && self
+                        .healthy_latency
+                        .is_some_and(|healthy| self.latency >= 2.0 * healthy)
+            }
+        };
+        if span.request_rate() <= self.best_requests / 2.0 || !may_be_overload {
             if has_lasted {
                 self.forget();
             }

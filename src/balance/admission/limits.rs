@@ -106,10 +106,12 @@ fn is_up(backend: &Backend) -> bool {
 /// Returns whether any is.
 fn hold_peers(backends: &[Arc<Backend>]) -> bool {
     let is_limited = |it: &Arc<Backend>| {
-        it.adaptive
-            .lock()
-            .as_ref()
-            .is_some_and(|it| it.is_limiting())
+        it.has_adaptive_limit()
+            && it
+                .adaptive
+                .lock()
+                .as_ref()
+                .is_some_and(|it| it.is_limiting())
     };
     let any = backends.iter().any(is_limited);
     for backend in backends.iter().filter(|it| any && it.limit().is_none()) {

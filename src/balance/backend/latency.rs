@@ -158,9 +158,11 @@ impl Slowdown {
         }
     }
 
+    /// A new factor leaves it suspended if it was.
     pub fn set(&self, factor: Option<u16>) {
-        self.0
-            .store(factor.unwrap_or(0).min(Self::SUSPENDED - 1), Relaxed);
+        let suspended = self.0.load(Relaxed) & Self::SUSPENDED;
+        let word = factor.map_or(0, |factor| factor.min(Self::SUSPENDED - 1) | suspended);
+        self.0.store(word, Relaxed);
     }
 
     /// Lets the backend compete as an equal until [`Slowdown::resume`], so that it is measured again.

@@ -37,9 +37,10 @@ const SLOW_SECONDS: f64 = 0.005;
 const NORMAL_SPREAD: f64 = 2.0;
 /// A backend's latency so far weighs as much as this many new replies.
 const LATENCY_INERTIA: f64 = 2.0;
-/// Slow backends are measured again with one request in this many, or after this long.
+/// Slow backends are measured again with one request in this many, or after this many seconds,
+/// or latencies if those are longer.
 const RECHECK_ONE_IN: u64 = 400;
-const RECHECK_AFTER: Duration = Duration::from_secs(30);
+const RECHECK_AFTER: f64 = 30.0;
 
 /// Of the attempts that could show a symptom, those that did.
 #[derive(Clone, Copy, Default)]
@@ -110,7 +111,7 @@ struct Record {
     latency: Option<f64>,
     /// That of its very latest replies.
     last_latency: f64,
-    /// When it was last measured, and the pool's attempts by then.
+    /// When it was last measured or due to be, and the pool's attempts by then.
     measured: (Time, u64),
 }
 
@@ -196,8 +197,12 @@ impl OutlierDetector {
             findings.has_suspects |= record.failed_keys != 0;
             if let Some(usual) = usual.filter(|_| weighs_latency(settings)) {
                 let (when, attempts) = record.measured;
-                let is_due = now.since(when) >= RECHECK_AFTER
+                let longest = RECHECK_AFTER * record.latency.unwrap_or(0.0).max(1.0);
+                let is_due = now.since(when).as_secs_f64() >= longest
                     || self.attempts - attempts >= RECHECK_ONE_IN * slowed;
+                if is_due {
+                    record.measured = (now, self.attempts);
+                }
                 record.weigh_latency(&settings.name, usual, is_due);
             }
             record.round = Counts::default();

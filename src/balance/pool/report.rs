@@ -20,6 +20,11 @@ pub struct PoolReport {
     /// How long the oldest waiter has waited; zero if there is none.
     pub queue_oldest: Duration,
     pub sticky_entries: usize,
+    /// Whether the collapse guard limits the pool now, and how often it has begun to.
+    pub is_collapsed: bool,
+    pub collapses: u64,
+    /// How often a backend that was up has been ejected.
+    pub ejections: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -64,9 +69,13 @@ impl BackendReport {
 
 impl Pool {
     pub fn report(&self, now: Time) -> PoolReport {
-        let (set, removed) = {
+        let (set, removed, ejections) = {
             let tracker = self.health.lock();
-            (self.selector.set.load_full(), tracker.removed.clone())
+            (
+                self.selector.set.load_full(),
+                tracker.removed.clone(),
+                tracker.ejections,
+            )
         };
         let members = set.entries.iter().zip(&set.layout.members);
         let mut backends: Vec<_> = members
@@ -85,22 +94,16 @@ impl Pool {
             }
         }
         let (queue_length, queue_oldest) = self.admission.backlog(now);
+        let (is_collapsed, collapses) = self.admission.collapses();
         PoolReport {
             backends,
+            is_collapsed,
+            collapses,
+            ejections,
             queue_length,
             queue_oldest,
             sticky_entries: self.selector.sticky.len(),
         }
-    }
-
-    /// Whether the collapse guard limits the pool now, and how often it has begun to.
-    pub fn collapses(&self) -> (bool, u64) {
-        self.admission.collapses()
-    }
-
-    /// How often a backend that was up has been ejected.
-    pub fn ejections(&self) -> u64 {
-        self.health.lock().ejections
     }
 
     /// Whether any backend is up.

@@ -3,6 +3,7 @@
 mod admission;
 mod algorithms;
 mod health;
+mod outliers;
 mod reload;
 mod retry;
 mod ring;

@@ -99,3 +99,33 @@ fn backoff_is_jittered_and_doubles_up_to_a_limit() {
         assert!(waits.iter().any(|&wait| wait != waits[0]));
     }
 }
+
+#[test]
+fn the_hedging_delay_follows_the_recent_p95() {
+    let mut rig = Rig::new("a b", "retry.hedge=true");
+    assert_eq!(rig.handle.hedge_delay(), None);
+    for unit in [10 * MS, MS, 100 * MS] {
+        for _ in 0..200 {
+            (1..=100).for_each(|n| {
+                rig.lease(anyone())
+                    .replied(StatusCode::OK, n * unit, rig.now)
+            });
+            rig.wait(100);
+        }
+        let delay = rig.handle.hedge_delay().unwrap();
+        assert!((93 * unit..=103 * unit).contains(&delay), "{delay:?}");
+    }
+}
+
+#[test]
+fn hedges_are_paid_from_the_budget_and_yield_to_waiters() {
+    let mut rig = Rig::new("a b", "sticky.key='path'\nadmission.max_active=1");
+    let first = rig.lease(keyed("k"));
+    let hedge = |rig: &mut Rig| rig.handle.hedge(&keyed("k"), &first, rig.now, &mut rig.rng);
+    let waiter = rig.ticket(keyed("k"));
+    assert!(hedge(&mut rig).is_none());
+    drop(waiter);
+    let hedges =
+        std::iter::from_fn(|| hedge(&mut rig).map(|it| assert_ne!(name(&it), name(&first))));
+    assert_eq!(hedges.take(100).count(), 10);
+}

@@ -84,6 +84,47 @@ fn incidents_are_ridden_out_and_false_alarms_pass_unnoticed() {
     }
 }
 
+/// An overload that begins at 20 s, after `before` requests a second.
+fn flood(before: u32, rate: u32, service: &str, events: &str) -> Row {
+    let [row] = simulate(&format!(
+        "warm_up='40s'\nduration='10s'\npatience='250ms'\nvariants.default={{}}\nevents=[{events}]
+         arrivals=[{{rate='{before}/s'}},{{rate='{rate}/s',from='20s'}}]
+         backends={{name='app',count=2,concurrency=4,service={service}}}"
+    ));
+    row
+}
+
+#[test]
+fn the_guard_catches_a_flood_of_any_size_at_a_quiet_or_a_busy_pool() {
+    for service in ["'40ms'", "{exponential='40ms'}"] {
+        for (before, rate) in [(1, 220), (150, 70), (1, 400), (1, 2000), (100, 2000)] {
+            let row = flood(before, rate, service, "");
+            assert!(
+                row.goodput >= 160.0,
+                "{service} {before} {rate}: {}",
+                row.goodput
+            );
+        }
+    }
+}
+
+#[test]
+fn the_guard_lets_go_when_limiting_does_not_help() {
+    let row = flood(1, 400, "'40ms'", "{at='22s',backend='app',action='hang'}");
+    assert_eq!((row.collapses, row.refused), (1, 0.0));
+    // Every client waits at a backend, and none in the queue.
+    assert_near(row.attempts_per_request, 1.0, 0.001);
+}
+
+#[test]
+fn clients_that_turn_hasty_are_no_collapse() {
+    let [row] = simulate(
+        "duration='30s'\nvariants.default={}\nbackends={count=2,service='40ms'}
+         arrivals=[{rate='100/s'},{rate='300/s',until='5s'},{rate='300/s',from='5s',patience='20ms'}]",
+    );
+    assert_eq!(row.collapses + row.ejections, 0);
+}
+
 /// Stretches requests by `time`, and keeps the load on each of `size` times the backends.
 fn rescale(key: &str, value: &mut Value, time: f64, size: f64) {
     match value {
@@ -136,20 +177,30 @@ fn resized(name: &str, backends: f64, ms: f64) -> Option<Scenario> {
         .iter_mut()
         .map(resize)
         .collect();
-    let root = file.as_table_mut().unwrap();
-    root.entry("patience").or_insert("10s".into());
-    for (_, variant) in root["variants"].as_table_mut().unwrap() {
-        let timeouts = toml::toml!(response = "off").into();
-        variant
-            .as_table_mut()
-            .unwrap()
-            .insert("timeouts".into(), timeouts);
-    }
+    file.as_table_mut()
+        .unwrap()
+        .entry("patience")
+        .or_insert("10s".into());
     rescale("", &mut file, ms / service_ms(&shipped), sizes[0]);
-    parse(&toml::to_string(&file).unwrap()).ok()
+    let mut scenario = parse(&toml::to_string(&file).unwrap()).ok()?;
+    for variant in &mut scenario.variants {
+        let pool = std::sync::Arc::make_mut(&mut variant.pool);
+        pool.timeouts.response = None;
+        // An ejection or a queue must be in proportion to help. False alarms keep the defaults.
+        if name.starts_with("incident") {
+            let stretch = (ms / service_ms(&shipped)).max(1.0);
+            pool.passive.eject = pool.passive.eject.mul_f64(stretch);
+            pool.passive.max_eject = pool.passive.max_eject.mul_f64(stretch);
+            if let Some(admission) = &mut pool.admission {
+                admission.queue *= (backends as usize).div_ceil(100);
+                admission.queue_timeout = admission.queue_timeout.map(|it| it.mul_f64(stretch));
+            }
+        }
+    }
+    Some(scenario)
 }
 
-/// `SWEEP` picks scenarios by a part of their name. Runs of over two million requests are left out.
+/// `SWEEP` picks scenarios by a part of their name. The very largest runs are left out.
 #[test]
 #[ignore = "takes minutes; run it with --release"]
 fn sweep() {
@@ -167,8 +218,13 @@ fn sweep() {
                     .map(|it| it.burst.map_or(it.rate, |burst| burst.rate / 5.0))
                     .sum();
                 let seconds = (scenario.warm_up + scenario.duration).as_secs_f64();
-                let seeds = (2e6 / (rate * seconds)).min(1.0) as u64
-                    * (3e5 / (rate * seconds + seconds)).clamp(1.0, 20.0) as u64;
+                // In requests. Ticks cost too, and add up over a long run.
+                let cost = (rate + backends / 10.0 + 1.0) * seconds;
+                let seeds = if cost > 3e6 {
+                    0
+                } else {
+                    (3e5 / cost).clamp(1.0, 20.0) as u64
+                };
                 for seed in 1..=seeds {
                     (scenario.seed, runs) = (seed, runs + 1);
                     if let Some(table) = failure(&scenario, check) {
