@@ -68,8 +68,16 @@ fn spells(name: &[u8], text: &[u8]) -> bool {
         && (name == text || name.eq_ignore_ascii_case(text))
 }
 
+/// The members of one comma-separated value.
+#[inline]
+pub fn members(value: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    let members = value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
+    members.filter(|member| !member.is_empty())
+}
+
 /// Whether a backend may take the two for one name. CGI and its heirs (WSGI, Rack, PHP) fold letter
 /// case, and turn `-`, and some of them any other punctuation, into `_`.
+#[inline]
 pub fn same_variable(name: &[u8], other: &[u8]) -> bool {
     let fold = |byte: &u8| match byte.is_ascii_alphanumeric() {
         true => byte.to_ascii_lowercase(),
@@ -81,6 +89,11 @@ pub fn same_variable(name: &[u8], other: &[u8]) -> bool {
 impl Name {
     const fn bit(self) -> u64 {
         1 << self as u64
+    }
+
+    #[inline]
+    fn bits(names: &[Name]) -> u64 {
+        names.iter().fold(0, |bits, name| bits | name.bit())
     }
 }
 
@@ -151,10 +164,10 @@ impl Fields {
             let offset = |part: &[u8]| part.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
             let (start, colon) = (offset(name), offset(name).wrapping_add(name.len()));
             let end = colon.wrapping_add(value.len() + 4);
-            let pair = |at: usize| text.get(at..)?.first_chunk();
+            // The parser has seen a colon before the value, and lets no lone carriage return by.
             if offset(value) == colon + 2
-                && pair(colon) == Some(b": ")
-                && pair(end - 2) == Some(b"\r\n")
+                && text.get(colon + 1) == Some(&b' ')
+                && text.get(end - 2) == Some(&b'\r')
             {
                 fields.push_line(start, colon, end, Name::recognise(name));
             } else {
@@ -189,8 +202,21 @@ impl Fields {
         self.add_with(name, |arena| arena.extend_from_slice(value));
     }
 
-    /// Adds a field whose value is whatever `write` appends.
+    /// Adds a field with the value of the first field called `of`, if there is one.
     #[inline]
+    pub fn add_copy(&mut self, name: Name, of: Name) {
+        let mut entries = self.storage.entries.iter();
+        if let Some(Span { start, end }) =
+            entries.find(|it| it.known == Some(of)).map(|it| it.value())
+        {
+            self.add_with(name, |arena| {
+                arena.extend_from_within(start as usize..end as usize)
+            });
+        }
+    }
+
+    /// Adds a field whose value is whatever `write` appends.
+    #[inline(always)]
     pub fn add_with(&mut self, name: Name, write: impl FnOnce(&mut Vec<u8>)) {
         self.write_line(name.text().as_bytes(), Some(name), write);
     }
@@ -257,10 +283,7 @@ impl Fields {
 
     /// The members of a comma-separated list, across every field of that name.
     pub fn list(&self, name: Name) -> impl DoubleEndedIterator<Item = &[u8]> {
-        self.all(name)
-            .flat_map(|value| value.split(|&byte| byte == b','))
-            .map(<[u8]>::trim_ascii)
-            .filter(|member| !member.is_empty())
+        self.all(name).flat_map(members)
     }
 
     /// The values of any field, named in any letter case.
@@ -288,12 +311,22 @@ impl Fields {
     }
 
     #[inline]
+    fn has_any(&self, names: &[Name]) -> bool {
+        self.seen & Name::bits(names) != 0
+    }
+
+    #[inline]
     pub fn remove(&mut self, name: Name) {
-        if self.seen & name.bit() != 0 {
-            self.seen &= !name.bit();
-            self.storage
-                .entries
-                .retain(|entry| entry.known != Some(name));
+        self.remove_all(&[name]);
+    }
+
+    #[inline]
+    pub fn remove_all(&mut self, names: &[Name]) {
+        if self.has_any(names) {
+            let bits = Name::bits(names);
+            self.seen &= !bits;
+            (self.storage.entries)
+                .retain(|entry| entry.known.is_none_or(|it| it.bit() & bits == 0));
         }
     }
 

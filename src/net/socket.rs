@@ -22,6 +22,9 @@ use crate::telemetry::Meter;
 /// A read takes at most this much, so that it fits one block even once framed and encrypted.
 pub(super) const LARGEST_READ: usize = BLOCK - 4 * 1024;
 
+/// Reads are this small when memory is to be spared, so what one brings is not left in a whole block.
+pub(super) const SMALL_READ: usize = 16 * 1024;
+
 /// The pauses before a Unix socket with a full backlog is tried again.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
@@ -32,7 +35,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 pub fn largest_read() -> usize {
     match budget::memory() {
         memory if !memory.reaches(Level::Half) => LARGEST_READ,
-        memory if !memory.reaches(Level::Short) => 16 * 1024,
+        memory if !memory.reaches(Level::Short) => SMALL_READ,
         _ => 4 * 1024,
     }
 }
@@ -126,13 +129,14 @@ impl Socket {
         &mut self,
         cx: &mut Context<'_>,
         buffer: &mut Buffer,
-        limit: usize,
+        mut limit: usize,
     ) -> Poll<io::Result<usize>> {
         let read = self.poll_receive(cx, |socket| {
+            limit = limit.min(largest_read());
             // A short read has emptied the socket, which saves the read that would say so.
             buffer.fill(limit, |room| Ok(recv(socket, room, RecvFlags::empty())?.0))
         });
-        if !matches!(read, Poll::Ready(Ok(1..))) {
+        if limit <= SMALL_READ || !matches!(read, Poll::Ready(Ok(1..))) {
             buffer.park();
         }
         read

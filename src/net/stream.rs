@@ -10,9 +10,8 @@ use std::task::{Context, Poll, Waker, ready};
 use rustls::CommonState;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::buffer::BLOCK;
 use super::records::{Records, Then, TlsSession};
-use super::socket::{LARGEST_READ, largest_read};
+use super::socket::{LARGEST_READ, SMALL_READ, largest_read};
 use super::watch::Watch;
 use super::{Buffer, Socket};
 
@@ -84,11 +83,6 @@ impl Stream {
         self.read_limit = bytes.try_into().unwrap_or(u16::MAX);
     }
 
-    #[inline]
-    fn read_limit(&self) -> usize {
-        largest_read().min(self.read_limit.into())
-    }
-
     /// As [`Socket::is_reset`].
     pub fn is_reset(&self) -> bool {
         self.socket.is_reset()
@@ -118,24 +112,22 @@ impl Stream {
 
     /// Adds to `input`, and gives the count: 0 at the end of the stream.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        let (before, limit) = (self.input.len(), self.read_limit());
+        let limit = self.read_limit.into();
         if self.tls.is_none() {
-            ready!(self.socket.poll_read(cx, &mut self.input, limit))?;
-        } else {
-            self.input.park();
-            while self.input.len() == before && ready!(self.poll_records(cx))? > 0 {}
+            return self.socket.poll_read(cx, &mut self.input, limit);
         }
-        // Reads are small when memory is to be spared, and what they bring may have to wait.
-        if limit <= BLOCK / 4 {
+        let before = self.input.len();
+        self.input.park();
+        while self.input.len() == before && ready!(self.poll_records(cx))? > 0 {}
+        if limit.min(largest_read()) <= SMALL_READ {
             self.input.park();
-            self.tls.iter_mut().for_each(|tls| tls.incoming.park());
         }
         Poll::Ready(Ok(self.input.len() - before))
     }
 
     /// Reads what a waiting peer sends, up to a limit, so as to learn if it closes. Ready if it has.
     pub fn poll_read_ahead(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.input.len() < largest_read() {
+        while self.input.is_empty() || self.input.len() < largest_read() {
             if ready!(self.poll_fill(cx))? == 0 {
                 return Poll::Ready(Ok(()));
             }
@@ -161,7 +153,7 @@ impl Stream {
 
     /// Reads and decrypts, and gives the count of bytes read from the socket.
     fn poll_records(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        let limit = self.read_limit();
+        let limit = self.read_limit.into();
         let Some(tls) = self.tls.as_deref_mut().filter(|tls| !tls.peer_closed) else {
             return Poll::Ready(Ok(0));
         };

@@ -26,7 +26,12 @@ pub fn balancing_keys<'r>(pool: &Pool, request: &'r Request) -> (Value<'r>, Valu
 }
 
 /// The key's value. `None` for `client_ip`, and for a value that is absent or empty.
+#[inline]
 pub fn key<'r>(key: &Key, request: &'r Request) -> Value<'r> {
+    (!matches!(key, Key::ClientIp)).then(|| read_key(key, request))?
+}
+
+fn read_key<'r>(key: &Key, request: &'r Request) -> Value<'r> {
     let value = match key {
         Key::ClientIp => None,
         Key::Host => host(request).map(fold_host),

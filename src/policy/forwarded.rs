@@ -110,12 +110,8 @@ pub(super) fn announce(fields: &mut Fields, client: &ClientInfo, via_proxy: bool
     if fields.get(Name::XForwardedProto).is_none() {
         fields.add(Name::XForwardedProto, scheme(client.tls));
     }
-    if fields.get(Name::XForwardedHost).is_none()
-        && let Some(host) = fields.get(Name::Host)
-    {
-        scratch.clear();
-        scratch.extend_from_slice(host);
-        fields.add(Name::XForwardedHost, &scratch);
+    if fields.get(Name::XForwardedHost).is_none() {
+        fields.add_copy(Name::XForwardedHost, Name::Host);
     }
     if let Some(subject) = &client.subject {
         scratch.clear();
@@ -126,11 +122,15 @@ pub(super) fn announce(fields: &mut Fields, client: &ClientInfo, via_proxy: bool
 
 #[inline(always)]
 pub(super) fn is_claim(name: &[u8]) -> bool {
-    matches!(name, [b'x' | b'X' | b'f' | b'F', ..]) && spells_claim(name)
+    // The first and third letters of those below, in lower case.
+    let letters = name
+        .first_chunk()
+        .map(|[first, _, third]| [first | 0x20, third | 0x20]);
+    matches!(letters, Some([b'x', b'f' | b'r' | b'c'] | [b'f', b'r'])) && spells_claim(name)
 }
 
 fn spells_claim(name: &[u8]) -> bool {
-    (name.get(..12)).is_some_and(|start| spells(start, "X-Forwarded-"))
+    (name.len() >= 12 && name[2] | 0x20 == b'f' && spells(&name[..12], "X-Forwarded-"))
         || spells(name, Name::XRealIp.text())
         || spells(name, Name::Forwarded.text())
         || spells(name, CLIENT_SUBJECT)

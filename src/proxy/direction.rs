@@ -40,6 +40,15 @@ impl Direction {
         }
     }
 
+    /// For no bytes at all: only what `sink` has queued is left to send.
+    pub fn begin_empty(now: Time, sink: &mut impl Sink) -> Direction {
+        sink.finish(None);
+        Direction {
+            pump: Pump::ended(),
+            ..Direction::begin(now)
+        }
+    }
+
     /// Moves what can be moved now. An error comes with the end that it is from.
     pub fn advance(
         &mut self,

@@ -106,6 +106,14 @@ pub struct Pump {
 }
 
 impl Pump {
+    /// One that has only to flush its sink, which has been given its end.
+    pub fn ended() -> Pump {
+        Pump {
+            ended: true,
+            ..Pump::default()
+        }
+    }
+
     /// Bytes of data taken from the source.
     pub fn moved(&self) -> u64 {
         self.moved

@@ -54,6 +54,19 @@ pub fn check_request(request: &mut Request) -> Result<(), TransportError> {
 /// The stated length. Repeats of one value are made one field, and anything else is refused.
 #[inline]
 pub fn content_length(fields: &mut Fields) -> Result<Option<u64>, TransportError> {
+    let mut values = fields.all(Name::ContentLength);
+    match (values.next().map(|value| number(value, 10)), values.next()) {
+        (None, _) => Ok(None),
+        (Some(Some(length)), None) => Ok(Some(length)),
+        _ => {
+            drop(values);
+            repeated_content_length(fields)
+        }
+    }
+}
+
+#[cold]
+fn repeated_content_length(fields: &mut Fields) -> Result<Option<u64>, TransportError> {
     let (mut length, mut count) = (None, 0);
     for value in fields.all(Name::ContentLength) {
         for text in value.split(|&byte| byte == b',') {
@@ -123,6 +136,6 @@ pub fn trailers(mut fields: Fields) -> Fields {
         XForwardedProto,
         XRealIp,
     ];
-    fields.retain(|name| !Name::recognise(name).is_some_and(|name| HEAD_ONLY.contains(&name)));
+    fields.remove_all(&HEAD_ONLY);
     fields
 }

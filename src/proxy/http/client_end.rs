@@ -118,10 +118,13 @@ impl<'a, C: ClientCodec> ClientEnd<'a, C> {
         self.up.waits_for(End::Source) && !self.timeouts.grpc_call && !self.awaits_continue()
     }
 
-    /// Sends the body from its start.
-    pub fn begin_upload(&mut self, now: Time) {
+    /// Sends the body from its start, to a `backend` that has been given the request's head.
+    pub fn begin_upload(&mut self, request: &Request, backend: &mut impl Sink, now: Time) {
         self.upload.rewind();
-        self.up = Direction::begin(now);
+        self.up = match request.body.is_empty() {
+            true => Direction::begin_empty(now, backend),
+            false => Direction::begin(now),
+        };
     }
 
     /// Moves what can be moved of the body to `backend`. Fails only by the client's doing.
@@ -170,12 +173,19 @@ impl<'a, C: ClientCodec> ClientEnd<'a, C> {
     }
 
     /// Ready once the client has left, a timeout has passed, or the exchange has been evicted.
-    /// `down` is the response's body.
-    pub fn poll_failure(&mut self, cx: &mut Context<'_>, down: &Direction) -> Poll<Failure> {
+    /// `down` is the response's body. `watched` says that this same poll has looked at the client.
+    pub fn poll_failure(
+        &mut self,
+        cx: &mut Context<'_>,
+        down: &Direction,
+        watched: bool,
+    ) -> Poll<Failure> {
         let (up, timeouts) = (&self.up, &self.timeouts);
         // A direction that is waiting for the client hears of its leaving by itself.
-        let watched =
-            up.waits_for(End::Source) || down.waits_for(End::Sink) || down.state == State::Done;
+        let watched = watched
+            || up.waits_for(End::Source)
+            || down.waits_for(End::Sink)
+            || down.state == State::Done;
         if !watched && let Poll::Ready(error) = self.client.poll_gone(cx) {
             return Poll::Ready(blame::client(error));
         }

@@ -14,6 +14,7 @@ use crate::policy::Reply;
 use crate::proxy::blame;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::direction::{Direction, State};
+use crate::proxy::overload::Usage;
 use crate::proxy::record::RequestRecord;
 use crate::wire::{ClientCodec, End};
 
@@ -34,6 +35,7 @@ pub async fn run(
     record.bytes_out = down.moved();
     let failure = match (relayed, body) {
         (Ok(()), OriginBody::Pool(body)) if head.status == StatusCode::SWITCHING_PROTOCOLS => {
+            end.task.hold(Usage::REQUEST);
             Box::pin(body.tunnel(end, record)).await.err()
         }
         (Ok(()), _) => None,
@@ -77,7 +79,8 @@ fn poll(
     {
         return Poll::Ready(Ok(()));
     }
-    end.poll_failure(cx, down).map(Err)
+    end.task.hold(Usage::REQUEST);
+    end.poll_failure(cx, down, false).map(Err)
 }
 
 /// Sends what there is of a failed response, if that needs no wait. A gRPC call gets its status.

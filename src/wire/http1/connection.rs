@@ -76,6 +76,7 @@ impl Connection {
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, TransportError>> {
         let request = ready!(self.poll_head(cx, head::parse_request))?;
         self.version = request.version;
+        self.stream.limit_reads(usize::MAX);
         if !self.keep_alive {
             self.half_close = Some(Box::new(HalfClose::new()));
         }

@@ -9,7 +9,7 @@ use http::{Method, StatusCode, Version};
 use httparse::{Header, ParserConfig, Status};
 
 use super::Framing;
-use crate::message::{Body, Fields, Name, Request, Response};
+use crate::message::{Body, Fields, Name, Request, Response, members};
 use crate::net::Buffer;
 use crate::wire::TransportError;
 use crate::wire::rules::{self, MOST_FIELDS};
@@ -39,7 +39,13 @@ pub fn head_end(input: &[u8], searched: usize) -> Option<usize> {
 /// `None` until the whole head has arrived.
 pub fn parse_request(input: &[u8]) -> Result<Option<Parsed<Request>>, TransportError> {
     let parse = |readable: &[u8]| with_room(|room| request_in(readable, input, room));
-    parse(input).or_else(|error| parse(&with_ascii_target(input).ok_or(error)?))
+    let mut parsed = parse(input);
+    if parsed.is_err()
+        && let Some(readable) = with_ascii_target(input)
+    {
+        parsed = parse(&readable);
+    }
+    parsed
 }
 
 /// A copy in which the target's other bytes are letters, if it has any. `httparse` takes only UTF-8
@@ -59,7 +65,11 @@ pub fn parse_response(
     to_head: bool,
 ) -> Result<Option<Parsed<Response>>, TransportError> {
     let parse = |folded| with_room(|room| response_in(input, to_head, folded, room));
-    parse(false).or_else(|_| parse(true))
+    let mut parsed = parse(false);
+    if parsed.is_err() {
+        parsed = parse(true);
+    }
+    parsed
 }
 
 type Room<'a> = [MaybeUninit<Header<'a>>];
@@ -68,10 +78,11 @@ type Room<'a> = [MaybeUninit<Header<'a>>];
 fn with_room<'a, T>(
     parse: impl Fn(&mut Room<'a>) -> Result<T, TransportError>,
 ) -> Result<T, TransportError> {
-    match parse(&mut [MaybeUninit::uninit(); USUAL_FIELDS]) {
-        Err(TransportError::HeadTooLarge(_)) => parse(&mut Box::new_uninit_slice(MOST_FIELDS)),
-        result => result,
+    let mut parsed = parse(&mut [MaybeUninit::uninit(); USUAL_FIELDS]);
+    if let Err(TransportError::HeadTooLarge(_)) = parsed {
+        parsed = parse(&mut Box::new_uninit_slice(MOST_FIELDS));
     }
+    parsed
 }
 
 /// `input` is `original`, or its copy from [`with_ascii_target`].
@@ -310,28 +321,30 @@ impl Options {
     fn take(fields: &mut Fields, version: Version) -> Options {
         let (mut close, mut keep_alive, mut upgrade) = (false, false, false);
         let mut named = Vec::new();
-        for option in fields.list(Name::Connection) {
-            match Name::recognise(option) {
-                None if option.eq_ignore_ascii_case(b"close") => close = true,
-                Some(Name::KeepAlive) => keep_alive = true,
-                Some(Name::Upgrade) => upgrade = true,
-                // Naming these must not change where the message goes or ends.
-                Some(Name::Host | Name::ContentLength | Name::Te) => {}
-                _ => named.push(option.to_ascii_lowercase()),
+        let mut note = |option: &[u8]| match Name::recognise(option) {
+            None if option.eq_ignore_ascii_case(b"close") => close = true,
+            Some(Name::KeepAlive) => keep_alive = true,
+            Some(Name::Upgrade) => upgrade = true,
+            // Naming these must not change where the message goes or ends.
+            Some(Name::Host | Name::ContentLength | Name::Te) => {}
+            _ => named.push(option.to_ascii_lowercase()),
+        };
+        for value in fields.all(Name::Connection) {
+            match value {
+                b"keep-alive" => note(b"Keep-Alive"),
+                _ => members(value).for_each(&mut note),
             }
         }
         if !named.is_empty() {
             named.sort_unstable();
             fields.retain(|name| named.binary_search(&name.to_ascii_lowercase()).is_err());
         }
-        for name in [
+        fields.remove_all(&[
             Name::Connection,
             Name::KeepAlive,
             Name::ProxyConnection,
             Name::TransferEncoding,
-        ] {
-            fields.remove(name);
-        }
+        ]);
         let modern = version == Version::HTTP_11;
         Options {
             keep_alive: !close && (modern || keep_alive),

@@ -83,8 +83,12 @@ impl<'f, 'a, S: Source> Filtered<'f, 'a, S> {
 }
 
 impl<S: Source> Source for Filtered<'_, '_, S> {
+    #[inline]
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
-        self.reborrow().into_piece(cx)
+        match self.filters {
+            [] => self.source.poll_piece(cx),
+            _ => self.reborrow().into_piece(cx),
+        }
     }
 
     fn consume(&mut self, count: usize) {

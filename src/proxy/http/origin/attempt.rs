@@ -2,6 +2,7 @@
 //! head of the final response.
 
 use std::future::poll_fn;
+use std::mem;
 use std::task::{Context, Poll};
 
 use http::StatusCode;
@@ -124,11 +125,19 @@ impl Attempt {
                     codec
                 }
             };
-            end.begin_upload(now);
             to.forward.update_grpc_timeout(request, now);
             let max_head = to.snapshot.plan.settings.max_header_size;
-            let head = match codec.send(request, self.reuse.keep_alive, max_head) {
-                Ok(()) => poll_fn(|cx| self.poll_head(cx, end, &mut codec, lease)).await,
+            let queued = codec.send(request, self.reuse.keep_alive, max_head);
+            end.begin_upload(request, &mut codec, now);
+            // Nothing has waited, or been read, since the client was looked at above.
+            let mut watched = reused && request.body.is_empty();
+            let head = match queued {
+                Ok(()) => {
+                    poll_fn(|cx| {
+                        self.poll_head(cx, end, &mut codec, lease, mem::take(&mut watched))
+                    })
+                    .await
+                }
                 Err(TransportError::Refused) => Err(self.backend_failure(TransportError::Refused)),
                 Err(error) => Err(blame::client(error)),
             };
@@ -164,6 +173,7 @@ impl Attempt {
         end: &mut ClientEnd<'_, impl ClientCodec>,
         codec: &mut BackendCodec,
         lease: &Lease,
+        watched: bool,
     ) -> Poll<Result<Response, Failure>> {
         end.advance_upload(cx, codec)?;
         // The read that brings the head brings the start of the body too.
@@ -184,7 +194,8 @@ impl Attempt {
         if lease.is_cut() {
             return Poll::Ready(Err(blame::cut_off()));
         }
-        end.poll_failure(cx, &Direction::default()).map(Err)
+        end.poll_failure(cx, &Direction::default(), watched)
+            .map(Err)
     }
 
     fn backend_failure(&mut self, error: TransportError) -> Failure {
@@ -201,7 +212,7 @@ impl Attempt {
         failure: Failure,
         reused: bool,
     ) -> (Failure, bool) {
-        let refused = std::mem::take(&mut self.refused);
+        let refused = mem::take(&mut self.refused);
         let sent = codec.has_sent() && !refused;
         self.seen |= sent;
         if let (Reason::ResponseTimeout, BackendCodec::Http2(stream)) = (failure.reason, codec) {
