@@ -14,15 +14,25 @@ struct Reading {
     decode_slashes: bool,
     merge_slashes: bool,
     resolve_dots: bool,
-    /// `\` separates segments (Windows, WHATWG URLs), and `;` ends a segment's name (Java servlets).
-    lenient: bool,
+    /// `\` separates segments (Windows, WHATWG URLs).
+    backslashes: bool,
+    parameters: Parameters,
+}
+
+/// What becomes of a segment's `;parameters`. Java servlets drop them.
+#[derive(Clone, Copy, PartialEq)]
+enum Parameters {
+    Kept,
+    DroppedBeforeDecoding,
+    DroppedAfterDecoding,
 }
 
 const NORMAL: Reading = Reading {
     decode_slashes: true,
     merge_slashes: true,
     resolve_dots: true,
-    lenient: false,
+    backslashes: false,
+    parameters: Parameters::Kept,
 };
 
 /// Decodes percent-escapes, merges slashes, and resolves `.` and `..`, which stops at the root.
@@ -34,13 +44,24 @@ pub fn normalise(path: &[u8]) -> Cow<'_, [u8]> {
     NORMAL.of(path).into()
 }
 
-/// As [`normalise`], for a backend that takes `\` for a slash and drops `;parameters`.
-pub(super) fn normalise_leniently(path: &[u8]) -> Vec<u8> {
+/// As [`normalise`], for a backend that drops `;parameters`.
+pub(super) fn without_parameters(path: &[u8]) -> Vec<u8> {
+    let parameters = Parameters::DroppedBeforeDecoding;
     Reading {
-        lenient: true,
+        parameters,
         ..NORMAL
     }
     .of(path)
+}
+
+/// Where a `..` leads backends that take `\` for a slash or drop `;parameters`. Empty if the path
+/// has no `..`, or neither of those.
+pub(super) fn climbs(path: &[u8]) -> Vec<Vec<u8>> {
+    let decoded = Cow::from(percent_decode(path));
+    let mut segments = decoded.split(|byte| matches!(byte, b'/' | b'\\'));
+    let has_dots = segments.any(|segment| segment.starts_with(b".."));
+    let lenient = NORMAL.variants(&decoded).skip(1).filter(|_| has_dots);
+    lenient.map(|reading| reading.of(path)).collect()
 }
 
 /// Whether every reading of the path is the path itself.
@@ -67,15 +88,13 @@ pub(super) fn readings<'p>(path: &'p [u8], normalised: &[u8]) -> Vec<Cow<'p, [u8
     for decode_slashes in either(has(path, b"%2F") || has(path, b"%2f")) {
         for merge_slashes in either(backslashes || parameters || has(&decoded, b"//")) {
             for resolve_dots in either(backslashes || dots) {
-                for strict in either(backslashes || parameters) {
-                    let reading = Reading {
-                        decode_slashes,
-                        merge_slashes,
-                        resolve_dots,
-                        lenient: !strict,
-                    };
-                    found.push(reading.of(path).into());
-                }
+                let reading = Reading {
+                    decode_slashes,
+                    merge_slashes,
+                    resolve_dots,
+                    ..NORMAL
+                };
+                found.extend(reading.variants(&decoded).map(|it| it.of(path).into()));
             }
         }
     }
@@ -86,16 +105,39 @@ pub(super) fn readings<'p>(path: &'p [u8], normalised: &[u8]) -> Vec<Cow<'p, [u8
 }
 
 impl Reading {
+    /// This reading, and then each that also takes the `\` or the `;` in `decoded` another way.
+    fn variants(self, decoded: &[u8]) -> impl Iterator<Item = Reading> + use<> {
+        use Parameters::*;
+        let backslashes = &[false, true][..1 + usize::from(decoded.contains(&b'\\'))];
+        let all = &[Kept, DroppedBeforeDecoding, DroppedAfterDecoding];
+        let parameters = &all[..if decoded.contains(&b';') { 3 } else { 1 }];
+        backslashes.iter().flat_map(move |&backslashes| {
+            parameters.iter().map(move |&parameters| Reading {
+                backslashes,
+                parameters,
+                ..self
+            })
+        })
+    }
+
     /// `path` starts with a slash.
     fn of(self, path: &[u8]) -> Vec<u8> {
-        let decoded = self.decode(path);
-        let separates = |&byte: &u8| byte == b'/' || (self.lenient && byte == b'\\');
+        let mut path = Cow::from(path);
+        if self.parameters == Parameters::DroppedBeforeDecoding {
+            let names = path.split(|&byte| byte == b'/').map(without_suffix);
+            path = Vec::from_iter(names).join(&b'/').into();
+        }
+        let decoded = self.decode(&path);
+        let separates = |&byte: &u8| byte == b'/' || (self.backslashes && byte == b'\\');
         let mut out = Vec::with_capacity(decoded.len());
         let mut ends_in_slash = false;
         for segment in decoded.split(separates).skip(1) {
-            let mut parts = segment.split(|&byte| self.lenient && byte == b';');
+            let name = match self.parameters {
+                Parameters::DroppedAfterDecoding => without_suffix(segment),
+                _ => segment,
+            };
             ends_in_slash = true;
-            match parts.next().unwrap_or_default() {
+            match name {
                 b"" if self.merge_slashes => {}
                 b"." if self.resolve_dots => {}
                 b".." if self.resolve_dots => {
@@ -130,4 +172,9 @@ impl Reading {
         }
         out.into()
     }
+}
+
+/// A segment up to its first `;`.
+fn without_suffix(segment: &[u8]) -> &[u8] {
+    &segment[..memchr::memchr(b';', segment).unwrap_or(segment.len())]
 }

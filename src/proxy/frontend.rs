@@ -12,9 +12,9 @@ use std::time::Duration;
 use rand::rngs::SmallRng;
 
 use super::client::ClientConnection;
-use super::overload::{Resource, Usage, Verdict};
+use super::overload::{self, Kind, Resource, Usage, Verdict};
 use super::record::RequestRecord;
-use super::tasks::{Kind, TaskHandle};
+use super::tasks::TaskHandle;
 use super::worker::WorkerShared;
 use super::{FrontendPlan, Permit, PoolPlan, http, tcp};
 use crate::balance::Handle;
@@ -106,8 +106,12 @@ impl WorkerFrontend {
     }
 
     pub(super) fn register(&self, kind: Kind, client: IpAddr, usage: Usage) -> TaskHandle {
+        self.shared.tasks.register(kind, client, usage)
+    }
+
+    pub(super) fn register_connection(&self, client: IpAddr) -> TaskHandle {
         let frontend = self.snapshot.borrow().plan.connections.id();
-        self.shared.tasks.register(kind, frontend, client, usage)
+        self.register(Kind::Connection { frontend }, client, Usage::default())
     }
 
     /// Whether `client` may begin work that takes more of `resource`.
@@ -116,10 +120,22 @@ impl WorkerFrontend {
         self.shared.tasks.verdict(resource, client)
     }
 
-    /// The first resource that does not admit new work of `client`'s at once, and its verdict.
+    /// The same before any request is read. A trusted proxy speaks for many clients, so it is not
+    /// refused for what it holds: each of its requests is judged by itself.
     #[inline]
-    pub fn shortage(&self, client: IpAddr) -> Option<(Resource, Verdict)> {
-        let verdicts = Resource::ALL.map(|resource| (resource, self.verdict(resource, client)));
+    pub(super) fn verdict_on_peer(&self, resource: Resource, peer: IpAddr) -> Verdict {
+        match self.verdict(resource, peer) {
+            Verdict::Refuse if self.snapshot.borrow().plan.policy.trusts(peer) => {
+                overload::judge(resource, resource.gauge(), 0, 0)
+            }
+            verdict => verdict,
+        }
+    }
+
+    /// The first resource that does not admit a new connection or flow at once, and its verdict.
+    #[inline]
+    pub fn shortage(&self, peer: IpAddr) -> Option<(Resource, Verdict)> {
+        let verdicts = Resource::ALL.map(|it| (it, self.verdict_on_peer(it, peer)));
         verdicts.into_iter().find(|it| it.1 != Verdict::Admit)
     }
 

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use slab::Slab;
 use tokio::sync::Notify;
 
-use super::overload::{self, Activity, Resource, TaskReport, Usage, Verdict};
+use super::overload::{self, Activity, Kind, Resource, TaskReport, Usage, Verdict};
 use crate::net::budget::Charge;
 use crate::policy::subscriber;
 use crate::time::Time;
@@ -38,18 +38,10 @@ struct Entry {
     client: u64,
     since: Time,
     memory: Charge,
-    frontend: u32,
     descriptors: u8,
     kind: Kind,
     activity: Activity,
     evicted: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Connection,
-    Stream,
-    Flow,
 }
 
 /// What each client holds on this worker, without its idle connections.
@@ -71,9 +63,9 @@ impl Entry {
     fn hold(&mut self, more: Usage) {
         let usage = more
             + match self.kind {
-                Kind::Connection => Usage::CONNECTION,
-                Kind::Stream => Usage::STREAM,
-                Kind::Flow => Usage::SESSION,
+                Kind::Connection { .. } => Usage::CONNECTION,
+                Kind::Stream { .. } => Usage::STREAM,
+                Kind::Other => Usage::SESSION,
             };
         self.memory.set(usage.memory);
         self.descriptors = usage.descriptors as u8;
@@ -84,7 +76,7 @@ impl Entry {
             worker,
             key,
             client: self.client,
-            frontend: (self.kind == Kind::Connection).then_some(self.frontend),
+            kind: self.kind,
             usage: self.usage(),
             activity: self.activity,
             since: self.since,
@@ -109,19 +101,12 @@ impl Ledger {
 impl TaskRegistry {
     /// Call it before spawning, so that a task counts before it has first run. `usage` is as for
     /// [`TaskHandle::hold`].
-    pub fn register(
-        self: &Rc<Self>,
-        kind: Kind,
-        frontend: u32,
-        client: IpAddr,
-        usage: Usage,
-    ) -> TaskHandle {
+    pub fn register(self: &Rc<Self>, kind: Kind, client: IpAddr, usage: Usage) -> TaskHandle {
         let key = self.table.borrow_mut().entries.insert(Entry {
             waker: Waker::noop().clone(),
             client: subscriber(client),
             since: Time::NEVER,
             memory: Charge::default(),
-            frontend,
             descriptors: 0,
             kind,
             activity: Activity::Busy,
@@ -201,6 +186,13 @@ pub struct TaskHandle {
 }
 
 impl TaskHandle {
+    /// The kind of this connection's streams.
+    pub fn stream_kind(&self) -> Kind {
+        Kind::Stream {
+            connection: self.key as u32,
+        }
+    }
+
     /// Makes the calling task the one that is woken.
     pub fn attach(&self) -> impl Future<Output = ()> {
         poll_fn(|cx| {

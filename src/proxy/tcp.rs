@@ -7,7 +7,7 @@ use super::client::{ClientConnection, HandshakeError};
 use super::dispatch::{Dispatch, Keys, Work};
 use super::overload::{Resource, Usage};
 use super::record::RequestRecord;
-use super::tasks::{Kind, TaskHandle};
+use super::tasks::TaskHandle;
 use super::tunnel::Tunnel;
 use super::wait::Waiter;
 use super::{FrontendSnapshot, blame};
@@ -32,8 +32,7 @@ struct Relay {
 
 pub fn spawn(conn: ClientConnection, client: Stream) {
     let (task, snapshot) = (
-        conn.frontend
-            .register(Kind::Connection, conn.client.peer, Usage::default()),
+        conn.frontend.register_connection(conn.client.peer),
         conn.frontend.snapshot(),
     );
     let record = RequestRecord::open(conn.client.peer, conn.active_at.get());

@@ -116,10 +116,7 @@ impl Acceptor {
     fn admit(&mut self, socket: TcpStream, peer: SocketAddr) {
         let compare = self.should_compare();
         let context = &self.context;
-        // A trusted proxy's connections are many clients'. Their requests are judged one by one.
-        if let Some((resource, Verdict::Refuse)) = context.frontend.shortage(peer.ip())
-            && !context.frontend.snapshot().plan.policy.trusts(peer.ip())
-        {
+        if let Some((resource, Verdict::Refuse)) = context.frontend.shortage(peer.ip()) {
             context.refuse(socket, peer, resource.failure(Verdict::Refuse));
         } else if let Some(other) = compare.then(|| context.less_loaded()).flatten()
             && let plan = &context.frontend.snapshot().plan

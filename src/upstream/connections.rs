@@ -4,6 +4,7 @@
 //! if the backend has been silent since. No request gets bytes that were meant for another.
 
 use std::cell::{Cell, RefCell};
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,8 +16,11 @@ use crate::time::Time;
 use crate::wire::http2::{SharedConnection, Sharing, Window};
 use crate::wire::{BackendCodec, http1};
 
+/// So few larger bodies share a connection that they would only wait in line to dial their own.
+const MANY_FIT: usize = 2 * 1024;
+
 /// Connections with the same key can stand in for each other.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Key {
     pub backend: BackendId,
     pub owner: Owner,
@@ -25,13 +29,24 @@ pub struct Key {
 }
 
 /// Whose requests a connection may carry. The numbers stand for client connections.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
     Anyone,
     /// Its PROXY header has named that client.
     Announced(u64),
     /// That client has logged it in, so no timeout closes it.
     LoggedIn(u64),
+}
+
+/// The usual key is hashed as one word.
+impl Hash for Key {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.backend.hash(hasher);
+        if let Owner::Announced(owner) | Owner::LoggedIn(owner) = self.owner {
+            owner.hash(hasher);
+        }
+    }
 }
 
 impl Key {
@@ -96,9 +111,9 @@ impl Connections {
     /// The lock to hold while dialling, so that requests that can share a connection make one.
     pub fn dial_lock(&self, key: Key, sharing: Sharing) -> DialLock {
         let group = match sharing {
-            Sharing::Anyone(_) => Sharing::Anyone(0),
+            Sharing::Anyone(..=MANY_FIT) => Sharing::Anyone(0),
             Sharing::Client(_) => sharing,
-            Sharing::Nobody => return DialLock::default(),
+            Sharing::Anyone(_) | Sharing::Nobody => return DialLock::default(),
         };
         self.dials
             .borrow_mut()

@@ -216,16 +216,66 @@ async fn idle_connections_make_room_and_those_of_the_heaviest_address_go_first()
 }
 
 #[tokio::test]
-async fn unfinished_heads_of_one_address_make_room_for_another() {
+async fn stalled_requests_of_one_address_make_room_for_another() {
     let backend = Backend::named(Http1, "a");
     let config =
         Config::http([backend.address()]).frontend("max_connections = 10\ntimeouts.header = 'off'");
-    let proxy = Proxy::start(config).await;
-    let mut slow = join_all([(); 10].map(|()| Wire::connect_from(GREEDY, proxy.web()))).await;
-    join_all(slow.iter_mut().map(|wire| wire.send("GET / HT"))).await;
-    proxy.wait_for_metric("connections_active", 10).await;
-    let outcome = async || proxy.wire().await.exchange(raw_get("/")).await.outcome();
-    eventually_eq("a place", "200", outcome).await;
+    for protocol in [Http1, Http2] {
+        let proxy = Proxy::start(&config).await;
+        let _slow = join_all([(); 10].map(async |()| {
+            let mut wire = Wire::connect_from(GREEDY, proxy.web()).await;
+            let post = RawFrame::request(1, 0, "POST", "/", &[]);
+            match protocol {
+                Http1 => wire.send("GET / HT").await,
+                _ => wire.flood_http2([post].into_iter()).await.unwrap(),
+            }
+            wire
+        }))
+        .await;
+        proxy.wait_for_metric("connections_active", 10).await;
+        let outcome = async || proxy.wire().await.exchange(raw_get("/")).await.outcome();
+        eventually_eq("a place", "200", outcome).await;
+    }
+}
+
+#[tokio::test]
+async fn an_http2_client_that_makes_room_still_gets_the_end_of_its_last_response() {
+    let backend = Backend::start(Http1, |_| async { ok(noise(512 * KIB)) });
+    let proxy =
+        Proxy::start(Config::http([backend.address()]).frontend("max_connections = 1")).await;
+    let mut slow = proxy.wire().await;
+    slow.flood_http2([RawFrame::get(1, "/")].into_iter())
+        .await
+        .unwrap();
+    proxy.wait_for_metric("requests_total", 1).await;
+    eventually_eq("a place", "200", async || proxy.get("/").await.outcome()).await;
+    let mut body = Vec::new();
+    while body.len() < 512 * KIB {
+        body.extend(slow.frame_of(RawFrame::DATA).await.payload);
+        let more_window = RawFrame::new(RawFrame::WINDOW_UPDATE, 0, 0, 1u32.to_be_bytes());
+        slow.send_frame(more_window).await;
+    }
+    assert_same(&body, &noise(512 * KIB));
+}
+
+#[tokio::test]
+async fn behind_a_trusted_proxy_the_heavy_client_is_refused_and_the_proxy_is_not() {
+    let (proxy, backend) = manual_with(Pair::HTTP2_TO_1, |config| {
+        (config.top("max_memory = '2MiB'").in_turn()).frontend("trusted_proxies = ['127.0.0.1']")
+    })
+    .await;
+    let mut front = proxy.client(Http2).await;
+    let ask = |client| request("GET", "/", &[("x-forwarded-for", client)], empty());
+    let mut held = Vec::new();
+    loop {
+        let mut reply = front.start(ask("192.0.2.1")).await;
+        tokio::select! {
+            call = backend.next() => held.push((reply, call)),
+            refusal = &mut reply => break assert_eq!(refusal.unwrap().status(), 503),
+        }
+    }
+    let (reply, _) = tokio::join!(front.send(ask("192.0.2.2")), backend.answer(ok("")));
+    assert_eq!(reply.outcome(), "200");
 }
 
 #[tokio::test]

@@ -158,6 +158,7 @@ async fn an_odd_path_is_refused_only_if_a_reading_of_it_would_dodge_a_rule() {
              routes = [
                {{ path_prefix = '/admin', respond = {{ status = 403 }} }},
                {{ path_prefix = '/shop', pool = 'app' }},
+               {{ path_prefix = '/upload', pool = 'app', max_body = 'off' }},
                {{ path_prefix = '/slow', pool = 'app', rate_limit = {{ rate = '1/1h' }} }},
              ]",
             backend.address()
@@ -169,11 +170,17 @@ async fn an_odd_path_is_refused_only_if_a_reading_of_it_would_dodge_a_rule() {
             ("/shop;a=b/cart;c", 200),
             ("/slow;x", 200),
             ("/slow;y", 429),
+            ("/upload;x", 200),
+            ("/upload/../login", 400),
+            ("/upload;/../login", 400),
             ("/admin;x", 400),
+            ("/x/..;%5Cy/admin", 400),
+            ("/x/..;%2Fy/admin", 400),
             ("/shop/..;/admin", 400),
             ("/shop/..;/slow", 429),
             ("/shop/../other", anywhere),
             ("/shop/..;/other", anywhere),
+            ("/shop/..\\other\\page", anywhere),
         ] {
             let reply = proxy.wire().await.exchange(raw_get(path)).await;
             assert_eq!(reply.status(), status, "{path}, with `{default}`");

@@ -420,3 +420,18 @@ async fn a_backend_that_accepts_a_request_early_gets_the_rest_of_it_until_it_res
         .await;
     proxy.wait_for_metric("backend_active", 0).await;
 }
+
+#[tokio::test]
+async fn an_upload_that_was_accepted_early_arrives_to_its_last_byte() {
+    let (proxy, backend) = manual(Pair::HTTP1_TO_2).await;
+    let (mut client, upload) = (proxy.wire().await, noise(70_000));
+    (client.send("POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 70000\r\n\r\n")).await;
+    client.send(&upload[..69_996]).await;
+    let (request, responder) = backend.next_head().await;
+    responder.send(ok(""));
+    assert_eq!(client.message().await.status(), 200);
+    let mut body = request.into_body();
+    expect_data(&mut body, &upload[..69_996]).await;
+    client.send(&upload[69_996..]).await;
+    assert_same(&read_body(body).await.unwrap().0, &upload[69_996..]);
+}

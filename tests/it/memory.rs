@@ -145,7 +145,8 @@ async fn a_slow_reader_leaves_memory_flat_on_http2_too() {
             peak
         }));
         for peak in tokio::join!(send, receive).1 {
-            assert!(peak < before + 4 * MIB, "from {before} to {peak} bytes");
+            // As on HTTP/1, but for two directions at once.
+            assert!(peak < before + 8 * MIB, "from {before} to {peak} bytes");
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::support::*;
 const GRPC: &[(&str, &str)] = &[("content-type", "application/grpc"), ("te", "trailers")];
 
 #[tokio::test]
-async fn a_head_that_could_close_a_connection_gets_one_of_its_own() {
+async fn a_request_that_could_close_a_connection_gets_one_of_its_own() {
     let cookie = "c".repeat(20_000);
     // HPACK takes over three bytes for each of these.
     let expanding = "\u{e9}".repeat(1500);
@@ -20,6 +20,7 @@ async fn a_head_that_could_close_a_connection_gets_one_of_its_own() {
         format!("Cookie: {cookie}\r\n"),
         format!("X: {expanding}\r\n"),
         many,
+        "Transfer-Encoding: chunked\r\n\r\n0\r\nX-Trailer: 1\r\n".into(),
     ] {
         let (proxy, listener) = scripted_with(Pair::HTTP1_TO_2, Config::in_turn).await;
         let mut other = proxy.client(Http1).await;

@@ -15,25 +15,31 @@ pub fn resolve(
 ) -> Option<usize> {
     let default = (frontend.pool).map(|pool| Route::new(Route::DEFAULT, Action::Pool(pool)));
     let route = |index| frontend.routes.get(index).or(default.as_ref());
-    let normalised = path::normalise(raw);
-    let lenient = path::normalise_leniently(raw);
-    let lenient_route = route_of(&lenient);
-    // `/public/..;/admin` leaves `/public` for a servlet, whichever route comes first.
-    let climbs = count_segments(&lenient) < count_segments(&normalised);
-
+    let (normalised, climbs) = (path::normalise(raw), path::climbs(raw));
     let mut chosen = route_of(&normalised);
-    let only_parameters = !climbs && !normalised.contains(&b'\\');
-    if only_parameters && route(chosen).is_none() && is_plain_pool(route(lenient_route)) {
-        chosen = lenient_route;
+
+    // `/shop;jsessionid=1` is `/shop` to a servlet, and nothing at all to any other backend. So the
+    // route for `/shop` may take it, with whatever that allows.
+    let meant = climbs
+        .is_empty()
+        .then(|| route_of(&path::without_parameters(raw)));
+    if let Some(meant) = meant.filter(|&meant| meant < chosen)
+        && let Some(plain) = route(meant).and_then(plain_route)
+        && route(chosen).is_none_or(|it| rules(it) == plain)
+    {
+        chosen = meant;
     }
+
     let usual = chosen;
     let readings = path::readings(raw, &normalised);
     let earlier = (readings.iter().map(|it| route_of(it))).filter(|&index| index < usual);
-    for other in earlier.chain(climbs.then_some(lenient_route)) {
+    // `/public/..;/admin` leaves `/public` for a servlet, whichever route comes first.
+    for other in earlier.chain(climbs.iter().map(|it| route_of(it))) {
         if other == chosen || covers(route(chosen), route(other)) {
             continue;
         }
-        if !(is_plain_pool(route(other)) && covers(route(other), route(chosen))) {
+        let can_take_it = route(other).and_then(plain_route).is_some();
+        if !(can_take_it && covers(route(other), route(chosen))) {
             return None;
         }
         chosen = other;
@@ -41,28 +47,32 @@ pub fn resolve(
     Some(chosen)
 }
 
-fn count_segments(path: &[u8]) -> usize {
-    let segments = path.split(|&byte| byte == b'/');
-    segments.filter(|it| !matches!(it, [] | [b';', ..])).count()
+/// The route without its name and conditions.
+fn rules(route: &Route) -> Route {
+    Route {
+        name: String::new(),
+        conditions: Default::default(),
+        ..route.clone()
+    }
 }
 
-/// Whether the route can take a path that, once normalised, is not its own.
-fn is_plain_pool(route: Option<&Route>) -> bool {
-    route.is_some_and(|it| matches!(it.action, Action::Pool(_)) && !it.strip_prefix)
+/// A route to the same pool that has no rules. `None` if `route` can't take a path that, once
+/// normalised, is not its own.
+fn plain_route(route: &Route) -> Option<Route> {
+    let forwards = matches!(route.action, Action::Pool(_)) && !route.strip_prefix;
+    forwards.then(|| Route::new("", route.action.clone()))
 }
 
-/// Whether serving by `route` does all that `other` asks for.
+/// Whether serving by `route` does all that `other` asks for, and allows nothing more.
 fn covers(route: Option<&Route>, other: Option<&Route>) -> bool {
     let (Some(route), Some(other)) = (route, other) else {
         return route.is_none() && other.is_none();
     };
-    let rules = |it: &Route| Route {
-        name: String::new(),
-        conditions: Default::default(),
-        ..it.clone()
+    // Only a rate limit is sure to be stricter than none. Its count, like a stripped prefix, is
+    // each route's own.
+    let without_limit = Route {
+        rate_limit: None,
+        ..rules(route)
     };
-    // A rate limit's count and a stripped prefix are each route's own.
-    let can_share = other.rate_limit.is_none() && !other.strip_prefix;
-    let wanted = rules(other);
-    wanted == Route::new("", route.action.clone()) || (can_share && wanted == rules(route))
+    !other.strip_prefix && without_limit == rules(other)
 }

@@ -16,7 +16,7 @@ use crate::proxy::blame;
 use crate::proxy::client::{ClientConnection, HandshakeError, read_until};
 use crate::proxy::overload::{Activity, Usage};
 use crate::proxy::record::RequestRecord;
-use crate::proxy::tasks::{Kind, TaskHandle};
+use crate::proxy::tasks::TaskHandle;
 use crate::wire::http1::Connection;
 use crate::wire::http2::PREFACE;
 
@@ -40,9 +40,7 @@ enum Next {
 }
 
 pub fn spawn(conn: ClientConnection, stream: Stream) {
-    let task = conn
-        .frontend
-        .register(Kind::Connection, conn.client.peer, Usage::default());
+    let task = conn.frontend.register_connection(conn.client.peer);
     let connection = Connection::new(stream);
     let mut driver = Http1Driver {
         conn,

@@ -42,10 +42,12 @@ struct Http2Driver<'a> {
     going_away: bool,
 }
 
-#[derive(PartialEq)]
 enum Ending {
     Finished,
+    /// To make room, with no stream open.
     Evicted,
+    /// To make room, whatever it had under way.
+    Cut,
 }
 
 pub async fn serve(
@@ -56,11 +58,19 @@ pub async fn serve(
     conn.learn_local_address(stream);
     task.hold(Usage::new(CONNECTION_COST, 0));
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let client = Rc::new(Http2Client::new(conn, waker));
+    let client = Rc::new(Http2Client::new(conn, task, waker));
     let ending = serve_streams(&client, stream, timer, task).await;
     task.hold(Usage::default());
     match ending {
-        Ok(Ending::Evicted) => return,
+        Ok(Ending::Cut) => return,
+        Ok(Ending::Evicted) => {
+            let stall = client.conn.frontend.snapshot().plan.settings.timeouts.stall;
+            // Its place is free at once. A slow client may still be reading its last response.
+            drop(client);
+            let (now, flushing) = (clock::now(), poll_fn(|cx| stream.poll_flush(cx)));
+            task.awaiting_client(now, timer.limit(now.deadline(stall), flushing))
+                .await;
+        }
         Err(error @ TransportError::Malformed(_)) => {
             let ClientConnection {
                 frontend, client, ..
@@ -135,7 +145,8 @@ impl Http2Driver<'_> {
                 // The `GOAWAY` tells the client that it may send its next request elsewhere.
                 self.connection.abrupt_shutdown(h2::Reason::NO_ERROR);
                 let _ = self.connection.poll_closed(cx);
-                return Poll::Ready(Ok(Ending::Evicted));
+                let cuts = floods || busy || self.client.unsent.bytes() > 0;
+                return Poll::Ready(Ok(if cuts { Ending::Cut } else { Ending::Evicted }));
             }
             let timeouts = conn.frontend.snapshot().plan.settings.timeouts;
             let timeout = match (self.going_away, fresh) {
@@ -186,7 +197,7 @@ impl Http2Driver<'_> {
         let ClientConnection {
             frontend, client, ..
         } = &self.client.conn;
-        let verdict = frontend.verdict(Resource::Memory, client.peer);
+        let verdict = frontend.verdict_on_peer(Resource::Memory, client.peer);
         if verdict == Verdict::Admit
             || (verdict == Verdict::Wait && self.exchanges() < MOST_WAITING)
         {

@@ -17,8 +17,8 @@ use crate::net::Timer;
 use crate::policy::Reply;
 use crate::proxy::blame;
 use crate::proxy::client::ClientConnection;
-use crate::proxy::overload::Usage;
-use crate::proxy::tasks::{Kind, TaskHandle};
+use crate::proxy::overload::{Kind, Usage};
+use crate::proxy::tasks::TaskHandle;
 use crate::wire::http2::{ClientStream, Responder, Unsent};
 
 const MOST_IDLE: usize = 1024;
@@ -35,14 +35,16 @@ pub struct Http2Client {
     pub unsent: Rc<Unsent>,
     /// Of the connection's own task.
     waker: Waker,
+    stream_kind: Kind,
 }
 
 impl Http2Client {
-    pub fn new(conn: ClientConnection, waker: Waker) -> Http2Client {
+    pub fn new(conn: ClientConnection, task: &TaskHandle, waker: Waker) -> Http2Client {
         Http2Client {
             conn,
             unsent: Rc::default(),
             waker,
+            stream_kind: task.stream_kind(),
         }
     }
 }
@@ -65,7 +67,7 @@ pub fn is_grpc<B>(request: &http::Request<B>) -> bool {
 pub fn serve(client: Rc<Http2Client>, request: http::Request<RecvStream>, responder: Responder) {
     let job = Some(Job {
         task: (client.conn.frontend).register(
-            Kind::Stream,
+            client.stream_kind,
             client.conn.client.peer,
             Usage::NEW_REQUEST,
         ),

@@ -83,6 +83,11 @@ impl<'a> Upload<'a> {
         self.end.as_ref().and(self.held.as_ref()).map(Held::len)
     }
 
+    /// Whether the end has been read, and came with trailers.
+    pub fn has_trailers(&self) -> bool {
+        matches!(self.end, Some(Some(_)))
+    }
+
     /// Sets memory aside for a body that is about to be read ahead.
     pub fn reserve(&mut self, length: usize) {
         self.held.iter_mut().for_each(|held| held.reserve(length));

@@ -30,18 +30,36 @@ pub enum Activity {
     Stalled,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// With a place under the `max_connections` of this frontend.
+    Connection { frontend: u32 },
+    /// An HTTP/2 stream, with the key of its connection's task.
+    Stream { connection: u32 },
+    /// A UDP flow, or a hedged attempt.
+    Other,
+}
+
 /// One task, as its worker saw it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TaskReport {
     pub worker: usize,
     pub key: usize,
     pub client: u64,
-    /// The frontend under whose `max_connections` it has a place, if it is a connection.
-    pub frontend: Option<u32>,
+    pub kind: Kind,
     pub usage: Usage,
     pub activity: Activity,
     /// When it became idle, or last moved a byte.
     pub since: Time,
+}
+
+impl TaskReport {
+    fn frontend(&self) -> Option<u32> {
+        match self.kind {
+            Kind::Connection { frontend } => Some(frontend),
+            _ => None,
+        }
+    }
 }
 
 /// A new connection that waits for a place under its frontend's `max_connections`.
@@ -89,7 +107,7 @@ pub fn choose(tasks: &[TaskReport], shortage: &Shortage) -> Eviction {
     }
     let tasks: Vec<_> = chooser.chosen.iter().map(|&index| tasks[index]).collect();
     Eviction {
-        frontends: tasks.iter().filter_map(|task| task.frontend).collect(),
+        frontends: tasks.iter().filter_map(TaskReport::frontend).collect(),
         tasks,
     }
 }
@@ -147,7 +165,7 @@ impl Chooser<'_> {
 
     /// Makes a place on `frontend` for each of `clients`.
     fn vacate(&mut self, frontend: u32, clients: &[u64]) {
-        let weight = |task: &TaskReport| usize::from(task.frontend == Some(frontend));
+        let weight = |task: &TaskReport| usize::from(task.frontend() == Some(frontend));
         let (tasks, held) = (self.tasks, self.holdings(weight));
         let wanted = clients.len() + held.values().sum::<usize>() / SLACK;
         // One that is too young is waited for, rather than passed over for a lighter client's.
@@ -157,8 +175,20 @@ impl Chooser<'_> {
                 self.chosen.insert(index);
             }
         }
-        let stalled = self.rank(&held, weight, |task| {
+        let has_stalled = |task: &TaskReport| {
             task.activity == Activity::Stalled && self.age(task) >= STALLED_AFTER
+        };
+        // An HTTP/2 connection has stalled if all of its streams have.
+        let mut by_streams = HashMap::default();
+        for task in tasks {
+            if let Kind::Stream { connection } = task.kind {
+                *by_streams
+                    .entry((task.worker, connection as usize))
+                    .or_insert(true) &= has_stalled(task);
+            }
+        }
+        let stalled = self.rank(&held, weight, |task| {
+            has_stalled(task) || by_streams.get(&(task.worker, task.key)) == Some(&true)
         });
         let mut newcomers: Vec<_> = clients
             .iter()

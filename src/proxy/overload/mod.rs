@@ -10,7 +10,7 @@ mod tests;
 
 use std::ops::{Add, Index, Sub};
 
-pub use eviction::{Activity, Eviction, Shortage, TaskReport, Vacancy, choose};
+pub use eviction::{Activity, Eviction, Kind, Shortage, TaskReport, Vacancy, choose};
 
 use crate::failure::{Failure, Reason};
 use crate::net::budget::{self, Gauge, Level};

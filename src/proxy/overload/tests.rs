@@ -18,7 +18,7 @@ fn tasks(groups: &[(u64, usize, Activity, u64)]) -> Vec<TaskReport> {
             worker: 0,
             key,
             client,
-            frontend: Some(0),
+            kind: Kind::Connection { frontend: 0 },
             usage: Usage::CONNECTION,
             activity,
             since: Time::from_nanos(NOW.as_nanos() - Duration::from_millis(age).as_nanos() as u64),

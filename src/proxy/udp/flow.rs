@@ -16,9 +16,9 @@ use crate::failure::{Failure, Reason, Side};
 use crate::net::datagram::{Batch, Link, Path, Readable};
 use crate::net::{Timer, clock};
 use crate::proxy::attempts::Attempts;
-use crate::proxy::overload::Usage;
+use crate::proxy::overload::{Kind, Usage};
 use crate::proxy::record::RequestRecord;
-use crate::proxy::tasks::{Kind, TaskHandle};
+use crate::proxy::tasks::TaskHandle;
 use crate::proxy::{FrontendSnapshot, Permit, WorkerPool};
 use crate::time::Time;
 use crate::upstream::connect_failure;
@@ -95,7 +95,7 @@ impl<'a> Flow<'a> {
             flow.end(Some(resource.failure(verdict)));
         } else if flow.permit.is_some() {
             flow.task = Some(port.frontend.register(
-                Kind::Flow,
+                Kind::Other,
                 flow.record.client,
                 Usage::default(),
             ));

@@ -34,7 +34,7 @@ impl BackendStream {
         BackendStream {
             shared_body,
             context: ResponseContext::default(),
-            outgoing: Outgoing::new(connection.unsent.clone()),
+            outgoing: Outgoing::request(connection.unsent.clone()),
             response: None,
             incoming: None,
             window: Charge::new(large.unwrap_or(0)),

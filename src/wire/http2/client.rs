@@ -69,7 +69,7 @@ impl ClientStream {
         let _ = incoming.poll_data(&mut Context::from_waker(Waker::noop()));
         let request = head::read_request(&head, incoming.is_spent(), max_head);
         incoming.expect(request.as_ref().map_or(Body::None, |request| request.body));
-        let outgoing = Outgoing::new(connection);
+        let outgoing = Outgoing::response(connection);
         (
             ClientStream {
                 incoming,

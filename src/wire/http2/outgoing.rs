@@ -21,7 +21,7 @@ use crate::wire::TransportError;
 const CONNECTION_ALLOWANCE: usize = 1024 * 1024;
 const LARGEST_SHARE: usize = 256 * 1024;
 const SMALLEST_SHARE: usize = 8 * 1024;
-/// A stream does not wait for this much of its end to leave.
+/// A response does not wait for this much of its end to leave.
 const SMALL_END: usize = 16 * 1024;
 
 /// Counts the bytes that `h2` has yet to send, for one stream or for a whole connection.
@@ -96,6 +96,8 @@ pub struct Outgoing {
     last_unsent: usize,
     queued: BytesMut,
     end: End,
+    /// How much may still be unsent when the end counts as flushed.
+    unsent_at_end: usize,
 }
 
 enum End {
@@ -106,7 +108,15 @@ enum End {
 }
 
 impl Outgoing {
-    pub fn new(connection: Rc<Unsent>) -> Outgoing {
+    pub fn response(connection: Rc<Unsent>) -> Outgoing {
+        Outgoing {
+            unsent_at_end: SMALL_END,
+            ..Outgoing::request(connection)
+        }
+    }
+
+    /// It waits for its last byte to leave, as it is [cancelled](Outgoing::cancel) when dropped.
+    pub fn request(connection: Rc<Unsent>) -> Outgoing {
         Outgoing {
             stream: None,
             connection,
@@ -114,6 +124,7 @@ impl Outgoing {
             last_unsent: 0,
             queued: BytesMut::new(),
             end: End::NotYet,
+            unsent_at_end: 0,
         }
     }
 
@@ -132,6 +143,7 @@ impl Outgoing {
 
     pub fn finish(&mut self, trailers: Option<&Fields>) {
         if let End::NotYet = self.end {
+            let trailers = trailers.filter(|fields| fields.iter().len() > 0);
             self.end = trailers.map_or(End::Plain, |fields| {
                 End::Trailers(Box::new(head::write_fields(fields)))
             });
@@ -140,7 +152,7 @@ impl Outgoing {
 
     /// Whether the end is with `h2`, behind little data or none.
     pub fn has_ended(&self) -> bool {
-        matches!(self.end, End::Sent) && self.last_unsent <= SMALL_END
+        matches!(self.end, End::Sent) && self.last_unsent <= self.unsent_at_end
     }
 
     pub fn backlog(&self) -> usize {

@@ -18,8 +18,7 @@ use crate::proxy::WorkerPool;
 use crate::proxy::attempts::Attempts;
 use crate::proxy::dispatch::Dispatch;
 use crate::proxy::http::client_end::ClientEnd;
-use crate::proxy::overload::{Resource, Usage};
-use crate::proxy::tasks::Kind;
+use crate::proxy::overload::{Kind, Resource, Usage};
 use crate::proxy::wait::Waiter;
 use crate::time::Time;
 use crate::wire::{ClientCodec, NoClient};
@@ -72,7 +71,7 @@ pub async fn race(
     };
     record.count_retry(to.pool);
     let (task, mut nobody) = (
-        frontend.register(Kind::Stream, record.client, Usage::NEW_REQUEST),
+        frontend.register(Kind::Other, record.client, Usage::NEW_REQUEST),
         NoClient,
     );
     task.attach().await;

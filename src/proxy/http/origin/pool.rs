@@ -23,7 +23,6 @@ use crate::proxy::direction::State;
 use crate::proxy::dispatch::{Dispatch, Keys, Work};
 use crate::proxy::http::client_end::ClientEnd;
 use crate::proxy::http::exchange::Exchange;
-use crate::proxy::overload::Usage;
 use crate::proxy::record::RequestRecord;
 use crate::proxy::tunnel::Tunnel;
 use crate::proxy::wait::Waiter;
@@ -45,7 +44,7 @@ pub async fn open<'a>(
         .end
         .limit(exchange.request, forward, &pool.plan.settings);
     fit_to_pool(exchange, pool);
-    let reuse = reuse(exchange, pool);
+    let reuse = reuse(exchange, pool)?;
     let Exchange {
         conn,
         snapshot,
@@ -70,7 +69,6 @@ pub async fn open<'a>(
         ..failure
     })?;
 
-    end.task.hold(Usage::REQUEST);
     end.upload.stop_holding();
     // A backend may accept a request before it has read all of it. A gRPC status ends the call.
     let whole_upload =
@@ -108,7 +106,10 @@ fn fit_to_pool<C>(exchange: &mut Exchange<'_, C>, pool: &WorkerPool) {
 }
 
 /// Which kept connections the request may use, and who may use its own afterwards.
-fn reuse(exchange: &mut Exchange<'_, impl ClientCodec>, pool: &WorkerPool) -> Reuse {
+fn reuse(
+    exchange: &mut Exchange<'_, impl ClientCodec>,
+    pool: &WorkerPool,
+) -> Result<Reuse, Failure> {
     let Exchange {
         conn,
         request,
@@ -140,15 +141,18 @@ fn reuse(exchange: &mut Exchange<'_, impl ClientCodec>, pool: &WorkerPool) -> Re
         let body = if request.body.is_empty() {
             Some(0)
         } else {
-            // A unary call states no length, but is mostly here already. An error recurs later.
-            let _ =
-                (end.upload).poll_read_ahead(&mut Context::from_waker(Waker::noop()), end.client);
-            end.upload.whole_length()
+            // A unary call states no length, but is mostly here already.
+            let cx = &mut Context::from_waker(Waker::noop());
+            let _ = (end.upload.poll_read_ahead(cx, end.client)).map_err(blame::client)?;
+            // nginx closes the whole connection at a request's trailers.
+            end.upload
+                .whole_length()
+                .filter(|_| !end.upload.has_trailers())
         };
         let client = || conn.owner() ^ subscriber(decision.client_ip).rotate_left(32);
         reuse.sharing = Sharing::of(request, body, || end.timeouts.grpc_call.then(client));
     }
-    reuse
+    Ok(reuse)
 }
 
 /// NTLM and Negotiate log a whole connection in, which another client must then never get.
