@@ -54,6 +54,23 @@ async fn a_response_with_one_meaning_is_repaired_and_its_connection_dropped() {
 }
 
 #[tokio::test]
+async fn probes_take_every_reply_that_traffic_takes_even_before_the_request_is_read() {
+    for reply in [
+        "HTTP/1.0 200 OK\r\nContent-Length: 2\r\n\r\nok",
+        "HTTP/1.1  200  OK\nX-A : a\n b\nContent-Length: 9\nTransfer-Encoding: chunked\n\n2\nok\n0\n\n",
+    ] {
+        let script =
+            Listener::bind().serve(move |mut wire| async move { drop(wire.offer(reply).await) });
+        let config = Config::http([script.address()]).pool("timeouts.idle = '0s'");
+        let health = "health = { path = '/', expect_body = 'ok', interval = '1ms', timeout = '1m', fall = 1 }";
+        let proxy = Proxy::start(config.pool(health)).await;
+        eventually("many probes", async || script.connections() > 200).await;
+        assert_eq!(proxy.get("/").await.text(), "ok");
+        assert!(!proxy.log().contains("backend is down"), "{}", proxy.log());
+    }
+}
+
+#[tokio::test]
 async fn a_raw_target_is_escaped_only_where_http2_needs_that() {
     let cases: [(&[u8], &str); 4] = [
         (b"/s?q=\xd6\xd0\xce\xc4", "/s?q=%D6%D0%CE%C4"),
