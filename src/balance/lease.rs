@@ -1,15 +1,14 @@
 //! A slot on a backend, held for as long as the work runs.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::StatusCode;
 
-use super::backend::Backend;
 use super::backend::adaptive::Sample;
-use super::backend::health::Availability;
 use super::backend::shared::{LeaseKind, Proof};
+use super::backend::{Backend, Slot};
 use super::blame::{Fault, HeldFaults};
 use super::cookie::Token;
 use crate::config::{self, Algorithm, Hedge, Priority};
@@ -73,28 +72,10 @@ enum Tracks {
 }
 
 impl Lease {
-    /// Fails if another thread took the last slot, or the trial, since the choice was made.
-    #[inline]
-    pub(super) fn claim(
-        backend: &Arc<Backend>,
-        settings: &config::Pool,
-        last_resort: bool,
-    ) -> Option<Lease> {
-        // Before the availability, which ends before a cut: no lease slips between the two.
-        let cuts = backend.cuts.load(SeqCst);
-        let kind = match backend.availability() {
-            Availability::Available => LeaseKind::Regular,
-            Availability::Trial if backend.take_trial() => LeaseKind::Trial,
-            Availability::LastResort if last_resort => LeaseKind::LastResort,
-            _ => return None,
-        };
-        let Some(serial) = backend.take_slot() else {
-            if kind == LeaseKind::Trial {
-                backend.offer_trial();
-            }
-            return None;
-        };
-        backend.slowdown.resume();
+    /// `slot` must have been taken on `backend`.
+    #[inline(always)]
+    pub(super) fn new(backend: &Arc<Backend>, settings: &config::Pool, slot: Slot) -> Lease {
+        let Slot { serial, cuts, kind } = slot;
         let tracks = if settings.algorithm == Algorithm::LeastLatency {
             Tracks::MeanLatency
         } else if settings.hash_load_factor.is_some() {
@@ -103,11 +84,11 @@ impl Lease {
         } else {
             Tracks::Nothing
         };
-        Some(Lease {
+        Lease {
             backend: backend.clone(),
             sticky: 0,
             held_faults: None,
-            serial: serial as u32,
+            serial,
             concurrency: match backend.shared.adaptive.load(Relaxed) {
                 true => backend.unanswered(),
                 false => 0,
@@ -124,7 +105,7 @@ impl Lease {
             kind,
             tracks,
             outcome: Outcome::Unknown,
-        })
+        }
     }
 
     /// The key's entry moves to this backend if it serves.
@@ -413,7 +394,7 @@ fn grpc_class(code: u32) -> StatusCode {
 }
 
 /// Calls `free`, and offers the slot to any waiter if `frees_slot`.
-#[inline]
+#[inline(always)]
 fn release(backend: &Backend, frees_slot: impl Fn() -> bool, free: impl Fn()) {
     let pool_with_waiters = || frees_slot().then(|| backend.shared.pool_with_waiters())?;
     // With waiters, the slot is freed under the queue's lock, or a newcomer could take it.

@@ -81,7 +81,7 @@ impl Request<'_> {
         key.map(value).map_or(0, KeyValue::hash)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn keys(&self, settings: &config::Pool) -> HashedKeys {
         let sticky = settings.sticky.as_ref().map(|sticky| &sticky.by);
         HashedKeys {

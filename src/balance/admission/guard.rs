@@ -31,6 +31,10 @@ const LONGEST_DRAIN: f64 = 30.0;
 /// They are lifted after a calm of this many seconds, and this many latencies.
 const CALM: (f64, f64) = (3.0, 5.0);
 
+/// Limits that return within this long need this many times the calm, up to that long again.
+const RELAPSE: Duration = Duration::from_secs(60);
+const RELAPSE_FACTOR: f64 = 3.0;
+
 /// What has happened since the guard last looked.
 pub struct Observation {
     pub counts: Counts,
@@ -102,6 +106,9 @@ pub struct CollapseGuard {
     latency: f64,
     patience: f64,
     limiting: Option<Limiting>,
+    /// When limits were last lifted, and the seconds of calm that those needed.
+    lifted: Option<(Time, f64)>,
+    calm_needed: f64,
     /// Whether the limits are in force because of a collapse.
     pub is_engaged: bool,
 }
@@ -120,6 +127,14 @@ impl CollapseGuard {
         let is_over =
             self.period.seconds >= SHORTEST_PERIOD && self.period.requests() >= FEWEST_REQUESTS;
         let period = is_over.then(|| std::mem::take(&mut self.period));
+        if self.limiting.is_none() {
+            self.calm_needed = match self.lifted {
+                Some((then, calm)) if now.since(then) < RELAPSE => {
+                    (RELAPSE_FACTOR * calm).min(RELAPSE.as_secs_f64())
+                }
+                _ => CALM.0,
+            };
+        }
         if let Some(period) = period.filter(|_| !self.is_engaged)
             && let Some(limiting) = self.detect(period)
         {
@@ -134,6 +149,7 @@ impl CollapseGuard {
         }
         let reason = self.reason_to_lift(&seen, period, seconds)?;
         (self.limiting, self.is_engaged) = (None, false);
+        self.lifted = Some((now, self.calm_needed));
         Some(Action::Lift(reason))
     }
 
@@ -232,7 +248,7 @@ impl CollapseGuard {
             (0, false) => (limiting.calm - seconds).max(0.0),
             _ => 0.0,
         };
-        if limiting.calm >= scaled(CALM, self.latency) {
+        if limiting.calm >= scaled((self.calm_needed, CALM.1), self.latency) {
             return Some("the load has passed");
         }
         let period = period?;

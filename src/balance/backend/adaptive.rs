@@ -24,7 +24,7 @@ const FEWEST_SAMPLES: u32 = 20;
 const MOST_SAMPLES: u32 = 500;
 /// The standard error, over the mean, at which a window has measured well enough.
 const PRECISION: f64 = 0.05;
-/// The same before there is a limit, and the fewest samples that a test cut is judged by.
+/// The same before there is a limit, and the fewest samples that are then compared with the baseline.
 const TEST_PRECISION: f64 = 0.1;
 const FEWEST_TEST_SAMPLES: u32 = 10;
 /// A mean this many times the last is a change in the backend, not an effect of the limit.
@@ -200,7 +200,10 @@ impl AdaptiveLimit {
 
     fn watch(&mut self, sample: Sample, unanswered: u32) {
         self.window.add(sample);
-        let Some(now) = self.window.rough_measure(FEWEST_SAMPLES) else {
+        let fewest = self
+            .baseline
+            .map_or(FEWEST_SAMPLES, |_| FEWEST_TEST_SAMPLES);
+        let Some(now) = self.window.rough_measure(fewest) else {
             return;
         };
         let baseline = self.lowered(self.baseline.unwrap_or(now.mean + now.error), now);
@@ -213,7 +216,9 @@ impl AdaptiveLimit {
             }
             Phase::Unlimited => self.enter(Phase::Suspect, 0),
             _ => {
-                self.limit = (DEEPEST_CUT * now.concurrency).min(HIGHEST);
+                // The more even the latencies, the smaller the cut that shows in them.
+                let cut = (TELLING_CUT - now.deviation / now.mean).max(DEEPEST_CUT);
+                self.limit = (cut * now.concurrency).min(HIGHEST);
                 self.enter(Phase::Testing(now), unanswered);
             }
         }

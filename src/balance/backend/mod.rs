@@ -19,7 +19,7 @@ use self::health::{Availability, HealthState, State};
 use self::latency::{LatencyEwma, Slowdown};
 use self::member::{Member, NameHash};
 use self::outcomes::Outcomes;
-use self::shared::PoolShared;
+use self::shared::{LeaseKind, PoolShared};
 use crate::config::{Address, MaxActive};
 
 /// Names one backend at one address. It outlasts reloads and is never given to another.
@@ -39,6 +39,14 @@ const LEASES_IN_FLIGHT: u32 = 1 << 24;
 const UNLIMITED: u32 = u32::MAX;
 /// Marks a limit that counts only the attempts that have no reply yet.
 const ADAPTIVE: u32 = 1 << 31;
+
+/// A place among a backend's work in flight. Only the lease that is made of it frees it.
+#[must_use]
+pub(super) struct Slot {
+    pub serial: u32,
+    pub cuts: u16,
+    pub kind: LeaseKind,
+}
 
 /// One backend of a pool. What a request writes comes first, next to the count of the `Arc` that its lease holds.
 #[repr(C)]
@@ -209,9 +217,34 @@ impl Backend {
         ((started as u32).wrapping_sub(ended) as i32) < (limit & !ADAPTIVE) as i32
     }
 
+    /// Fails if another thread took the last slot, or the trial, since the backend was chosen.
+    #[inline]
+    pub(super) fn claim(&self, last_resort: bool) -> Option<Slot> {
+        // Before the availability, which ends before a cut: no lease slips between the two.
+        let cuts = self.cuts.load(SeqCst);
+        let kind = match self.availability() {
+            Availability::Available => LeaseKind::Regular,
+            Availability::Trial if self.take_trial() => LeaseKind::Trial,
+            Availability::LastResort if last_resort => LeaseKind::LastResort,
+            _ => return None,
+        };
+        let Some(serial) = self.take_slot() else {
+            if kind == LeaseKind::Trial {
+                self.offer_trial();
+            }
+            return None;
+        };
+        self.slowdown.resume();
+        Some(Slot {
+            serial: serial as u32,
+            cuts,
+            kind,
+        })
+    }
+
     /// Takes a slot if one is free, and gives the lease's number. No mix of threads can pass the limit.
     #[inline]
-    pub(super) fn take_slot(&self) -> Option<u64> {
+    fn take_slot(&self) -> Option<u64> {
         let limit = self.limit.load(Relaxed);
         if limit == UNLIMITED {
             return Some(self.started.fetch_add(1, SeqCst));
@@ -276,7 +309,7 @@ impl Backend {
     }
 
     /// True for exactly one caller.
-    pub(super) fn take_trial(&self) -> bool {
+    fn take_trial(&self) -> bool {
         let (offered, taken) = (Availability::Trial as u8, Availability::LastResort as u8);
         let swap = self
             .availability

@@ -39,6 +39,8 @@ pub(super) struct HealthTracker {
     unpublished: usize,
     /// When an ejection next ends, or slow start next takes a step.
     due: Time,
+    /// When a backend that was up was ejected for taking no connections, if since the last tick.
+    latest_refusal: Option<Time>,
 }
 
 impl HealthTracker {
@@ -54,6 +56,7 @@ impl HealthTracker {
             next_gathering: Time::ZERO,
             unpublished: 0,
             due: Time::NEVER,
+            latest_refusal: None,
         }
     }
 

@@ -27,6 +27,8 @@ const MOST_PER_ROUND: f64 = 4.0;
 const TOLERATED_ODDS: f64 = 1.5;
 /// It is guilty at this many times those odds again.
 const GUILTY_ODDS: f64 = 6.0;
+/// A symptom in over this share of the peers' attempts counts against nobody.
+const EVERYWHERE: f64 = 0.85;
 /// Failures of fewer keys than this may be those keys' own.
 const FEWEST_KEYS: u32 = 4;
 
@@ -35,6 +37,8 @@ const SLOW: f64 = 2.5;
 const SLOW_SECONDS: f64 = 0.005;
 /// Backends may differ by this factor in latency, by design.
 const NORMAL_SPREAD: f64 = 2.0;
+/// Peers have room to spare if clients wait this many times their latency.
+const IDLE_PEERS: f64 = 20.0;
 /// A backend's latency so far weighs as much as this many new replies.
 const LATENCY_INERTIA: f64 = 2.0;
 /// Slow backends are measured again with one request in this many, or after this many seconds,
@@ -87,14 +91,22 @@ const SLOWNESS: usize = 2;
 const FLOORS: [f64; 3] = [0.02, 0.1, 0.1];
 
 impl Symptom {
-    /// Scores the round. `pool` sums this symptom over all backends, this one included.
+    /// Scores the round, upward only if a peer had work in it. `pool` sums all backends, this one included.
     fn judge(&mut self, pool: &Symptom, floor: f64) {
-        let peers = |all: Share, own| all.plus(-1.0, own).estimate();
-        self.peers = peers(pool.round, self.round).max(peers(pool.history, self.history));
+        let (round, history) = (
+            pool.round.plus(-1.0, self.round),
+            pool.history.plus(-1.0, self.history),
+        );
+        self.peers = round.estimate().max(history.estimate());
+        if round.bad > EVERYWHERE * round.all {
+            self.score = 0.0;
+            return;
+        }
+        let most = if round.all > 0.0 { MOST_PER_ROUND } else { 0.0 };
         let innocent = TOLERATED_ODDS * self.peers / (1.0 - self.peers) + floor;
         let each = ((1.0 + innocent) / (1.0 + GUILTY_ODDS * innocent)).ln();
         let evidence = self.round.bad * GUILTY_ODDS.ln() + self.round.all * each;
-        self.score = (self.score + evidence.min(MOST_PER_ROUND)).clamp(0.0, CONVICTING_SCORE);
+        self.score = (self.score + evidence.min(most)).clamp(0.0, CONVICTING_SCORE);
     }
 
     fn convicts(&self) -> bool {
@@ -266,10 +278,15 @@ impl Record {
 
     fn verdict(&mut self, settings: &config::Pool, usual: Option<f64>) -> Option<Outlier> {
         if let Some(patience) = self.round.patience() {
-            let was_hasty = usual.is_some_and(|usual| patience < NORMAL_SPREAD * usual);
-            // A shard that is merely overloaded would pass its load on with its keys.
-            let is_slow_shard = has_ring(settings)
-                && (self.round.timed > 0 || was_queueing(self.last_latency, patience));
+            // One that is merely overloaded would pass its load on, which only idle peers can bear.
+            let is_overloaded = was_queueing(self.last_latency, patience);
+            let spread = if is_overloaded {
+                IDLE_PEERS
+            } else {
+                NORMAL_SPREAD
+            };
+            let was_hasty = usual.is_some_and(|usual| patience < spread * usual);
+            let is_slow_shard = has_ring(settings) && (self.round.timed > 0 || is_overloaded);
             if was_hasty || is_slow_shard {
                 self.symptoms[SILENCE].score = 0.0;
             }

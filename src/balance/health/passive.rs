@@ -12,6 +12,8 @@ use crate::time::Time;
 
 /// A trial that has shown nothing for this long is joined by another, or sooner if `eject` is less.
 const TRIAL_WAIT: Duration = Duration::from_secs(1);
+/// Backends that refuse within this time of each other fell together.
+const SHORTEST_RESTART: Duration = Duration::from_millis(200);
 
 impl HealthTracker {
     /// Ejects a backend for a failed trial, or for a run of faults that are its own.
@@ -39,7 +41,34 @@ impl HealthTracker {
             Proof::NoConnection => EjectedFor::NoConnection,
             Proof::Certain | Proof::Unproven => EjectedFor::Faults,
         };
+        if ejected_for == EjectedFor::NoConnection && backend.state() == State::Up {
+            self.latest_refusal = Some(now);
+        }
         self.eject(backend, ejected_for, &cause, now);
+    }
+
+    /// When refused connections have half of a pool out, tries those that refused earlier at once.
+    /// In a rolling restart they are back by now.
+    pub fn retry_restarted(&mut self, set: &BackendSet, now: Time) {
+        let ejected = &set.tier_index(Tier::LastResort).indices;
+        let Some(latest) = self
+            .latest_refusal
+            .take()
+            .filter(|_| ejected.len() >= self.up)
+        else {
+            return;
+        };
+        for &index in ejected {
+            let mut health = set.entries[index as usize].backend.health.lock();
+            let refused =
+                health.breaker == Breaker::Open && health.ejected_for == EjectedFor::NoConnection;
+            if refused && latest.since(health.since) >= SHORTEST_RESTART {
+                // An ejection that is cut short does not lengthen the next.
+                (health.ejected_until, health.ejections) =
+                    (now, health.ejections.saturating_sub(1));
+                self.due = now;
+            }
+        }
     }
 
     /// Returns an ejected backend that has answered, unless with the very errors that put it out.

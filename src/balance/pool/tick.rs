@@ -27,7 +27,9 @@ impl Pool {
                 now + TICK * (tracker.backends.len() / GATHERED_PER_TICK) as u32;
             self.judge_outcomes(&mut tracker, now);
         }
-        let renewed = tracker.renew_trials(&self.selector.set.load(), now);
+        let set = self.selector.set.load_full();
+        tracker.retry_restarted(&set, now);
+        let renewed = tracker.renew_trials(&set, now);
         if tracker.is_outdated(now) {
             self.publish(&mut tracker, now);
         } else if renewed {

@@ -51,11 +51,28 @@ pub struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn choose(&self, mut next_turn: impl FnMut() -> u64, rng: &mut impl Rng) -> Choice {
         if self.set.awaiting.is_some() && self.tried.is_empty() && self.awaits_first_probe() {
             return Choice::Wait(WaitFor::FirstProbe);
         }
+        // The usual request, ahead of the general search.
+        let primaries = Candidates {
+            set: self.set,
+            tier: Tier::Primary,
+            tried: self.tried,
+            repeats: true,
+        };
+        if self.tried.is_empty()
+            && let Some(choice) = self.choose_in(primaries, &mut next_turn, rng)
+        {
+            return choice;
+        }
+        self.search(next_turn, rng)
+    }
+
+    #[cold]
+    fn search(&self, mut next_turn: impl FnMut() -> u64, rng: &mut impl Rng) -> Choice {
         let chosen = |candidates| self.choose_in(candidates, &mut next_turn, rng);
         self.candidate_groups()
             .find_map(chosen)
@@ -91,7 +108,7 @@ impl<'a> Selection<'a> {
     }
 
     /// `None` if there are no candidates.
-    #[inline]
+    #[inline(always)]
     fn choose_in(
         &self,
         candidates: Candidates,

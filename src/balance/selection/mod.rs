@@ -19,8 +19,10 @@ use self::backend_set::{BackendSet, Tier};
 use self::choice::{Choice, FreeSlots, Selection, WaitFor};
 use self::layout::Layout;
 use self::sticky::{StickyEntry, StickyTable};
+use super::backend::Slot;
 use super::lease::Lease;
 use super::request::{HashedKeys, StickyKey, Tried};
+use crate::config::Sticky;
 use crate::failure::{Failure, Reason};
 use crate::time::Time;
 
@@ -95,13 +97,24 @@ impl Selector {
     ///
     /// A client moves at once if its backend is unusable or gone. If that refused the connection,
     /// it moves when another has served it. After any other failure it stays.
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(&self, set: &BackendSet, attempt: Attempt, rng: &mut impl Rng) -> Placed {
-        let Attempt { tried, now, .. } = attempt;
-        let layout = &*set.layout;
-        let (Some(key), Some(rules)) = (attempt.keys.sticky, &layout.settings.sticky) else {
-            return Ok(self.claim(set, &attempt, None, rng)?.0);
-        };
+        match attempt.keys.sticky.zip(set.layout.settings.sticky.as_ref()) {
+            None => Ok(self.claim(set, &attempt, None, rng)?.0),
+            Some((key, rules)) => self.place_sticky(set, attempt, key, rules, rng),
+        }
+    }
+
+    #[inline(never)]
+    fn place_sticky(
+        &self,
+        set: &BackendSet,
+        attempt: Attempt,
+        key: StickyKey,
+        rules: &Sticky,
+        rng: &mut impl Rng,
+    ) -> Placed {
+        let (Attempt { tried, now, .. }, layout) = (attempt, &*set.layout);
         let id = |index: usize| set.entries[index].backend.id();
         match key {
             StickyKey::Table(key) => {
@@ -133,7 +146,8 @@ impl Selector {
         }
     }
 
-    #[inline]
+    /// Inlined, so that the lease is built where it is wanted: copying it costs more than choosing.
+    #[inline(always)]
     fn claim(
         &self,
         set: &BackendSet,
@@ -142,21 +156,29 @@ impl Selector {
         rng: &mut impl Rng,
     ) -> Result<(Lease, usize), Option<WaitFor>> {
         let selection = attempt.selection(set, home);
+        let (index, slot) = self.take_slot(&selection, rng)?;
+        let mut lease = Lease::new(&set.entries[index].backend, &set.layout.settings, slot);
+        lease.bound_by = attempt.bound_by(set, selection.home == Some(index), rng);
+        if !attempt.tried.is_empty() {
+            lease.is_first_attempt = attempt.tried.is_unsent();
+            lease.held_faults.clone_from(&attempt.tried.held_faults);
+        }
+        Ok((lease, index))
+    }
+
+    #[inline(always)]
+    fn take_slot(
+        &self,
+        selection: &Selection,
+        rng: &mut impl Rng,
+    ) -> Result<(usize, Slot), Option<WaitFor>> {
         // A claim fails only because another thread's succeeded, or a backend has just left.
         loop {
             match selection.choose(|| self.rotation.fetch_add(1, Relaxed), rng) {
                 Choice::Take(index, tier) => {
-                    let (backend, last_resort) =
-                        (&set.entries[index].backend, tier == Tier::LastResort);
-                    if let Some(mut lease) =
-                        Lease::claim(backend, &set.layout.settings, last_resort)
-                    {
-                        lease.bound_by = attempt.bound_by(set, selection.home == Some(index), rng);
-                        if !attempt.tried.is_empty() {
-                            lease.is_first_attempt = attempt.tried.is_unsent();
-                            lease.held_faults.clone_from(&attempt.tried.held_faults);
-                        }
-                        return Ok((lease, index));
+                    let backend = &selection.set.entries[index].backend;
+                    if let Some(slot) = backend.claim(tier == Tier::LastResort) {
+                        return Ok((index, slot));
                     }
                 }
                 Choice::Wait(wait_for) => return Err(Some(wait_for)),

@@ -237,3 +237,18 @@ fn a_retry_waits_for_the_first_probe_of_a_replacement() {
     rig.probe("new", Ok(()));
     assert_eq!(name(&rig.granted(&mut ticket)), "new");
 }
+
+#[test]
+fn a_rolling_restart_without_probes_leaves_most_of_the_pool_at_work() {
+    let mut rig = Rig::new("a b c d", "");
+    for (restarting, serving) in [
+        ("a", "b c d"),
+        ("b", "a c d"),
+        ("c", "a b d"),
+        ("d", "a b c"),
+    ] {
+        rig.fail(restarting, 5);
+        rig.wait(500);
+        assert_eq!(rig.serving(), serving);
+    }
+}

@@ -162,3 +162,22 @@ fn quick_refusals_make_no_peer_look_slow() {
     });
     assert_eq!(rig.report("b").slowdown, None);
 }
+
+#[test]
+fn what_every_request_suffers_ejects_nobody() {
+    let gone = Failure::new(Reason::ClientGone, "");
+    for backends in ["a b", "a*1000 b", "a*20 b c"] {
+        for percent in [100, 90, 70] {
+            let mut rig = Rig::new(backends, "");
+            let is_hit = |number: u32| number.wrapping_mul(2_654_435_761) % 100 < percent;
+            rig.run(100, anyone(), |lease, number, now| {
+                reply(lease, is_hit(number), now)
+            });
+            rig.run(100, anyone(), |lease, number, now| match is_hit(number) {
+                true => lease.failed(&gone, 1000 * MS, now),
+                false => reply(lease, false, now),
+            });
+            assert_eq!(rig.ejections(), 0, "{backends} {percent}");
+        }
+    }
+}

@@ -85,7 +85,7 @@ impl<'a> Candidates<'a> {
 }
 
 /// Picks among the backends with room, for a request that no key binds. The tier is not empty.
-#[inline]
+#[inline(always)]
 pub(super) fn pick(
     candidates: Candidates,
     next_turn: impl FnMut() -> u64,
