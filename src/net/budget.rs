@@ -31,6 +31,7 @@ struct Account {
     /// Below zero if a thread has settled a release before another has settled its charge.
     used: AtomicIsize,
     limit: AtomicUsize,
+    largest_step: AtomicUsize,
 }
 
 impl Account {
@@ -38,14 +39,17 @@ impl Account {
         Account {
             used: AtomicIsize::new(0),
             limit: AtomicUsize::new(UNLIMITED),
+            largest_step: AtomicUsize::new(UNLIMITED),
         }
     }
 
     #[inline]
     fn gauge(&self, unsettled: isize) -> Gauge {
+        let limit = self.limit.load(Relaxed);
         Gauge {
             used: (self.used.load(Relaxed) + unsettled).max(0).cast_unsigned(),
-            limit: self.limit.load(Relaxed),
+            limit,
+            step: self.largest_step.load(Relaxed).min(limit / 16),
         }
     }
 
@@ -57,7 +61,7 @@ impl Account {
     }
 }
 
-/// How much of a limit is in use. Each level's number is its share, in sixteenths.
+/// How much of a limit is in use. The limit is at 16, and each number is one [`Gauge::step`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     /// Reads are smaller, and nothing is held only for speed.
@@ -79,13 +83,15 @@ pub enum Level {
 pub struct Gauge {
     pub used: usize,
     pub limit: usize,
+    /// The distance between two levels: a sixteenth of the limit, or less.
+    pub step: usize,
 }
 
 impl Gauge {
     /// The use at which `level` begins.
     #[inline]
     pub fn mark(self, level: Level) -> usize {
-        self.limit * level as usize / 16
+        self.limit + self.step * level as usize - self.step * 16
     }
 
     #[inline]
@@ -98,6 +104,8 @@ impl Gauge {
 pub fn set_limits(memory: usize, descriptors: usize, threads: usize) {
     MEMORY.limit.store(memory.min(UNLIMITED), Relaxed);
     DESCRIPTORS.limit.store(descriptors.min(UNLIMITED), Relaxed);
+    // Memory goes on growing after its work was admitted. Descriptors need less room to spare.
+    (DESCRIPTORS.largest_step).store((descriptors / 64).max(64), Relaxed);
     CHUNK.store((memory / 64 / threads).min(LARGEST_CHUNK), Relaxed);
     SHORTAGE.notify_one();
 }

@@ -173,6 +173,21 @@ async fn streams_that_would_take_every_descriptor_are_refused_and_all_else_works
 }
 
 #[tokio::test]
+async fn a_lone_client_gets_all_the_sessions_that_max_connections_allows_by_default() {
+    let _turn = descriptors(4000).await;
+    let server = Server::echo("hi");
+    let proxy = (Folder::new()
+        .ulimit("-n 4096")
+        .start(Config::tcp([server.address()])))
+    .await;
+    let mut sessions = Vec::new();
+    for _ in 0..(4096 - 4096 / 16) / 2 {
+        sessions.push(proxy.wire().await);
+        sessions.last_mut().unwrap().expect("hi").await;
+    }
+}
+
+#[tokio::test]
 async fn stalled_transfers_of_many_clients_are_cut_and_a_quiet_stream_is_not() {
     let (backend, _) = site(Http1);
     let quiet = Backend::manual(Http1);

@@ -17,7 +17,7 @@ const IDLE_AFTER: Duration = Duration::from_millis(100);
 const LIGHT_IDLE_AFTER: Duration = Duration::from_secs(1);
 /// About what a stalled transfer has in buffers.
 const BUFFERED: Usage = Usage::new(32, 0);
-/// One part in this many of a limit is freed beyond the need, so that rounds are few.
+/// One in this many of a full frontend's places is freed beyond the need, so that rounds are few.
 const SLACK: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,7 +130,8 @@ impl Chooser<'_> {
         let (tasks, held) = (self.tasks, self.holdings(weight));
         let freed: usize = self.chosen.iter().map(|&index| weight(&tasks[index])).sum();
         let mut used = gauge.used.saturating_sub(freed);
-        let target = |level| gauge.mark(level) - gauge.limit / SLACK;
+        // A little below the mark, so that rounds are few.
+        let target = |level| gauge.mark(level) - gauge.step / 4;
 
         let idle = self.rank(&held, weight, |task| task.activity == Activity::Idle);
         let all_idle: usize = idle.iter().map(|&(index, _)| weight(&tasks[index])).sum();
@@ -138,7 +139,7 @@ impl Chooser<'_> {
             let task = &tasks[index];
             let may_close = match held[&task.client] > resource.light(gauge) {
                 true => self.age(task) >= IDLE_AFTER,
-                false => self.age(task) >= LIGHT_IDLE_AFTER && all_idle >= gauge.limit / SLACK,
+                false => self.age(task) >= LIGHT_IDLE_AFTER && all_idle >= gauge.step / 4,
             };
             if used > target(Level::Short) && may_close {
                 used = used.saturating_sub(weight(task));

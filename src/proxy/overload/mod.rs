@@ -43,7 +43,7 @@ impl Resource {
             Resource::Memory => 256 * 1024,
             Resource::Descriptors => 8,
         };
-        a_few_requests.max(gauge.limit / 256)
+        a_few_requests.max(gauge.step / 16)
     }
 
     /// Of work that `verdict` has kept out.
@@ -139,9 +139,9 @@ pub enum Verdict {
 /// stop before [`Level::Critical`].
 pub fn judge(resource: Resource, gauge: Gauge, held: usize, heaviest: usize) -> Verdict {
     let left = gauge.mark(Level::Critical).saturating_sub(gauge.used);
-    let allowance = (left * Level::Short as usize)
-        .max(resource.light(gauge))
-        .max(heaviest / 8);
+    let share = left * (gauge.mark(Level::Short) / gauge.step.max(1));
+    let lighter = (heaviest / 8).min(gauge.step / 2);
+    let allowance = share.max(lighter).max(resource.light(gauge));
     if held > allowance {
         Verdict::Refuse
     } else if gauge.reaches(Level::Full) {

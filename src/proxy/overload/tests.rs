@@ -7,7 +7,11 @@ use crate::time::Time;
 const NOW: Time = Time::from_nanos(100_000_000_000);
 
 fn gauge(used: usize) -> Gauge {
-    Gauge { used, limit: 1600 }
+    Gauge {
+        used,
+        limit: 1600,
+        step: 100,
+    }
 }
 
 /// For each group: its client, how many connections, what they do, and for how many milliseconds.
