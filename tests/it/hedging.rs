@@ -47,6 +47,20 @@ async fn an_attempt_that_fails_leaves_the_request_to_the_other() {
 }
 
 #[tokio::test]
+async fn a_server_error_from_the_first_attempt_waits_for_the_second() {
+    for (second, outcome) in [(200, "200"), (500, "503")] {
+        let (proxy, backends) = hedging(Pair::HTTP1).await;
+        let mut client = proxy.client(Http1).await;
+        let mut reply = client.start_get("/").await;
+        let calls = (backends[0].next().await.1, backends[1].next().await.1);
+        calls.0.send(response(503, &[], empty()));
+        assert!(stays_pending(&mut reply).await);
+        calls.1.send(response(second, &[], empty()));
+        assert_eq!(Reply::of(reply).await.outcome(), outcome);
+    }
+}
+
+#[tokio::test]
 async fn a_client_that_leaves_cancels_both_attempts() {
     let (proxy, backends) = hedging(Pair::HTTP1).await;
     let mut client = proxy.wire().await;

@@ -95,6 +95,18 @@ pub async fn race(
             let waited = end.wait(Time::NEVER, second_run).await;
             waited.and_then(|outcome| outcome.unwrap_or(Err(failure)))
         }
+        // A server error is passed on only if the other attempt does no better.
+        Either::Left(Ok(error)) if error.head.status.is_server_error() => {
+            drop(first_run);
+            let latency = clock::now().since(began);
+            match end.wait(Time::NEVER, second_run).await {
+                Ok(Some(Ok(sent))) if !sent.head.status.is_server_error() => {
+                    lease.replied(error.head.status, latency, began + latency);
+                    Ok(sent)
+                }
+                _ => return (lease, Ok(error)),
+            }
+        }
         Either::Left(outcome) => {
             drop((first_run, second_run));
             first.seen = true;
