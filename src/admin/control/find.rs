@@ -82,9 +82,15 @@ fn find(file: &Path, clues: Clues) -> Result<UnixStream, String> {
         return Ok(stream);
     }
     let mut running = BTreeMap::new();
-    for (path, is_first) in default_paths(&clues.paths) {
-        if let Some(stream) = search.try_at(&path, is_first) {
-            running.insert(path.canonicalize().unwrap_or(path), stream);
+    // Instances that were started through other links to the file count only if none was through this.
+    for file in clues.paths.each() {
+        for (path, is_first) in default_paths(&file) {
+            if let Some(stream) = search.try_at(&path, is_first) {
+                running.insert(path.canonicalize().unwrap_or(path), stream);
+            }
+        }
+        if !running.is_empty() {
+            break;
         }
     }
     // With `admin.socket` leading nowhere, even a lone proxy may be another instance.

@@ -38,7 +38,11 @@ pub struct ControlSocket {
 impl ControlSocket {
     /// Listens at `chosen`, or else at a default place for the configuration `file`. It blocks.
     pub fn open(file: &Path, chosen: Option<&Path>) -> io::Result<ControlSocket> {
-        let defaults = own_folder().map(|folder| places(&folder, &FilePaths::resolve(file)));
+        let folder = own_folder();
+        // Or of two that start together, one could take the other's new socket for a stale one.
+        let turn = folder.as_ref().ok().and_then(|it| fs::File::open(it).ok());
+        turn.iter().for_each(|folder| drop(folder.lock()));
+        let defaults = folder.map(|folder| places(&folder, &FilePaths::resolve(file)));
         let (mut socket, others) = match chosen {
             Some(chosen) => {
                 let socket = ControlSocket::at(std::path::absolute(chosen)?)?;
@@ -195,6 +199,11 @@ impl FilePaths {
             }
         }
         FilePaths(vec![written])
+    }
+
+    /// Each of the paths by itself.
+    pub fn each(self) -> impl Iterator<Item = FilePaths> {
+        self.0.into_iter().map(|path| FilePaths(vec![path]))
     }
 
     pub fn resolve(file: &Path) -> FilePaths {

@@ -41,3 +41,21 @@ async fn a_command_reaches_the_instance_with_its_environment_or_lists_them() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_command_reaches_the_instance_that_was_started_through_the_same_link() {
+    let folder = Folder::new();
+    folder.write_config(Config::http(["127.0.0.1:1"]).route("respond.body = '${SHARD}'"));
+    let mut running = Vec::new();
+    for link in ["one.toml", "two.toml"] {
+        std::os::unix::fs::symlink("evenkeel.toml", folder.path(link)).unwrap();
+        let program = Program::start(folder.command(&["run", "-c", link]).env("SHARD", link));
+        program.wait_for_log("serving").await;
+        running.push((link, program));
+    }
+    for (link, program) in &running {
+        let mut status = folder.command(&["status", "-c", link]);
+        let said = run(status.env("SHARD", "two.toml")).await.success();
+        assert_has(&said, &format!("process {}", program.pid()));
+    }
+}
