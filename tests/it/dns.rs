@@ -199,3 +199,25 @@ async fn a_refused_reload_and_a_dry_run_leave_no_lookup_behind() {
     assert_eq!(server.lookups("new.test."), before);
     assert!(!proxy.folder.path("new.log").exists());
 }
+
+#[tokio::test]
+async fn targets_that_all_fail_are_reported_and_outlast_an_upgrade_with_a_partial_answer() {
+    let (port, _backends) = backends_at([ONE, TWO]);
+    let server = NameServer::start(Dns::Silent).await;
+    let answer_with = |one: Dns, two: Dns| {
+        server.answer_by(move |name, kind| match (name, kind) {
+            (_, RecordType::SRV) => srv(&["one.test.", "two.test."], port),
+            ("one.test.", _) => one.clone(),
+            _ => two.clone(),
+        })
+    };
+    answer_with(Dns::addresses(&[ONE], 1), Dns::addresses(&[TWO], 1));
+    let proxy = Proxy::start(following(SERVICE, &[&server], "0s")).await;
+    wait_until_serving(&proxy, &[ONE, TWO]).await;
+    answer_with(Dns::FAILURE, Dns::FAILURE);
+    wait_for_problem(&proxy, "Server Failure").await;
+
+    answer_with(Dns::addresses(&[ONE], 1), Dns::FAILURE);
+    proxy.cli(&["upgrade"]).await.success();
+    assert_eq!(serving(&proxy).await, [ONE, TWO]);
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{SetOnce, mpsc};
+use tokio::sync::{Notify, SetOnce, mpsc};
 
 use crate::config::Target;
 
@@ -36,6 +36,7 @@ pub struct Feed {
     endpoints: Mutex<Vec<Endpoint>>,
     problem: Mutex<Option<String>>,
     reported: SetOnce<()>,
+    seeded: Notify,
     changes: mpsc::UnboundedSender<Target>,
 }
 
@@ -46,6 +47,7 @@ impl Feed {
             endpoints: Mutex::default(),
             problem: Mutex::default(),
             reported: SetOnce::new(),
+            seeded: Notify::new(),
             changes,
         })
     }
@@ -62,12 +64,19 @@ impl Feed {
         self.reported.set(()).ok();
     }
 
-    /// Stands in for a first answer, with one from before a reload or an upgrade.
+    /// Takes the answer from before a reload or an upgrade, unless that is empty. It replaces a first
+    /// answer of the source's own, which had nothing to fall back on, and so may be a partial one.
     pub fn seed(&self, endpoints: Vec<Endpoint>) {
         let mut current = self.endpoints.lock();
-        if current.is_empty() {
+        if !endpoints.is_empty() && *current != endpoints {
             *current = endpoints;
+            self.seeded.notify_waiters();
         }
+    }
+
+    /// Returns when [`Feed::seed`] next changes the endpoints, which the source should then check.
+    pub async fn seeded(&self) {
+        self.seeded.notified().await;
     }
 
     pub fn endpoints(&self) -> Vec<Endpoint> {

@@ -169,11 +169,12 @@ impl Sources {
         SavedEndpoints(saved.collect())
     }
 
-    /// Fills in the targets that have no endpoints yet.
+    /// Gives each source its predecessor's answer to start from.
     pub fn restore(&self, SavedEndpoints(mut saved): SavedEndpoints) {
         for (target, source) in &self.by_target {
-            let endpoints = saved.remove(&target.to_string());
-            source.feed.seed(endpoints.unwrap_or_default());
+            let mut endpoints = saved.remove(&target.to_string()).unwrap_or_default();
+            dns::mark_unroutable(&mut endpoints);
+            source.feed.seed(endpoints);
         }
     }
 }

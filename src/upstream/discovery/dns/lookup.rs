@@ -171,7 +171,8 @@ impl System {
         }));
         let (answers, failures): (Vec<_>, Vec<_>) = targets.await.into_iter().unzip();
         let mut all = merge(answers);
-        if all.found.is_empty() {
+        // Known addresses that only stand in for failed lookups are no answer.
+        if all.found.is_empty() || failures.iter().all(Option::is_some) {
             let outage = |error: &Error| !matches!(error, Error::NoRecords);
             let failure = failures.into_iter().flatten().find(outage);
             return Err(failure.unwrap_or(Error::NoRecords));
@@ -197,6 +198,7 @@ impl System {
                 Ok(found) => return Ok((found, Some(candidate.to_ascii().into()))),
                 Err(error) if Some(candidate) == last => return Err(error),
                 Err(Error::NoRecords) => {}
+                Err(error @ Error::Unconfirmed) => failure = error,
                 // This may be where the known addresses came from.
                 Err(error) if last.is_none() && !known.is_empty() => return Err(error),
                 Err(error) => failure = error,

@@ -75,6 +75,7 @@ pub async fn follow(feed: Arc<Feed>, resolver: Rc<Resolver>) {
         tokio::select! {
             () = sleep(wait) => {}
             () = prompted => {}
+            () = feed.seeded() => {}
         }
     }
 }
@@ -105,7 +106,7 @@ impl Denials {
 
 /// Marks the addresses that this host cannot send to, such as IPv6 ones where it has no IPv6.
 /// If that is all of them, the network may only be late, and they are left to the health checks.
-fn mark_unroutable(endpoints: &mut [Endpoint]) {
+pub fn mark_unroutable(endpoints: &mut [Endpoint]) {
     for endpoint in endpoints.iter_mut() {
         endpoint.down = (!has_route(endpoint.address)).then_some("this host has no route to it");
     }
