@@ -12,7 +12,7 @@ use crate::config::{self, Address, Algorithm, Backend, Diagnostics, Pool, Target
 
 const MOST_BACKENDS: usize = 100_000;
 const MOST_BALANCERS: usize = 10_000;
-/// Balancers times backends. Each pair takes about 250 bytes.
+/// Balancers times backends. Each pair takes about 350 bytes.
 const MOST_PAIRS: usize = 20_000_000;
 const MOST_KINDS: usize = 100;
 const MOST_KEYS: u32 = 10_000_000;

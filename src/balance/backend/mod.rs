@@ -185,7 +185,10 @@ impl Backend {
     #[inline]
     pub(super) fn load(&self) -> u64 {
         let load = u64::from(self.active()) + u64::from(self.foreign_load.load(Relaxed));
-        (load + 1) * self.slowdown.factor() - 1
+        match self.slowdown.factor() {
+            1 => load,
+            factor => (load + 1) * factor - 1,
+        }
     }
 
     /// The pool's mean latency in seconds, under `least_latency`.
