@@ -30,6 +30,8 @@ pub mod upstream;
 
 pub mod proxy;
 
+pub mod packet;
+
 pub mod admin;
 
 pub mod server;

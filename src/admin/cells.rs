@@ -43,11 +43,15 @@ const fn number<Row>(title: &'static str, cell: fn(&Row) -> String) -> Column<Ro
 pub const STATE: &str = "State";
 pub const SHARE: &str = "Share";
 const ADDRESS: &str = "Address";
+const PACKETS: &str = "Packets";
+const BYTES: &str = "Bytes";
 
 pub static FRONTEND_COLUMNS: [Column<FrontendStatus>; 7] = [
     text("Frontend", |it| it.name.clone()),
-    text("Protocol", |it| {
-        format!("{}{}", it.protocol, if it.tls { ", tls" } else { "" })
+    text("Protocol", |it| match (it.forwarding, it.tls) {
+        (_, true) => format!("{}, tls", it.protocol),
+        ("proxy", _) => it.protocol.into(),
+        (forwarding, _) => format!("{}, {forwarding}", it.protocol),
     }),
     number("Open", |it| {
         format!("{}/{}", it.traffic.connections_active, it.max_connections)
@@ -63,7 +67,7 @@ pub static FRONTEND_COLUMNS: [Column<FrontendStatus>; 7] = [
     }),
 ];
 
-static BACKEND_COLUMNS: [Column<BackendStatus>; 11] = [
+static BACKEND_COLUMNS: [Column<BackendStatus>; 13] = [
     text("Backend", |it| it.name.clone()),
     text(ADDRESS, |it| it.address.clone()),
     text(STATE, |it| it.state.to_string()),
@@ -80,6 +84,14 @@ static BACKEND_COLUMNS: [Column<BackendStatus>; 11] = [
     number("Latency", |it| it.latency_seconds.map_or("-".into(), brief)),
     number("Picked", |it| it.selected.to_string()),
     number("Failed", |it| it.failures.to_string()),
+    number(PACKETS, |it| {
+        let counts = it.packets.unwrap_or_default();
+        (counts.received_packets + counts.sent_packets).to_string()
+    }),
+    number(BYTES, |it| {
+        let counts = it.packets.unwrap_or_default();
+        ByteSize(counts.received_bytes + counts.sent_bytes).to_string()
+    }),
     text("Why", |it| {
         let slow = it.slowdown.map_or(String::new(), |factor| {
             format!("{factor} times slower than its peers")
@@ -111,7 +123,7 @@ impl Status {
             let first_line = error.lines().next().unwrap_or("");
             format!("The last reload was refused: {first_line}")
         });
-        stopping.into_iter().chain(refused)
+        (stopping.into_iter().chain(refused)).chain(self.packet_faults.clone())
     }
 }
 
@@ -157,15 +169,17 @@ impl PoolStatus {
             .chain(unresolved.map(|it| format!("{} does not resolve: {}", it.name, it.cause)))
     }
 
-    /// Addresses are left out where the names show them.
+    /// Addresses are left out where the names show them, and packets where none are forwarded.
     pub(super) fn columns(&self) -> Vec<&'static Column<BackendStatus>> {
         let shown = self
             .backends
             .iter()
             .all(|it| it.name.ends_with(&it.address));
+        let has_packets = self.backends.iter().any(|it| it.packets.is_some());
         let columns = BACKEND_COLUMNS.iter();
         columns
             .filter(|it| !(shown && it.title == ADDRESS))
+            .filter(|it| has_packets || ![PACKETS, BYTES].contains(&it.title))
             .collect()
     }
 

@@ -5,14 +5,16 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::AdminState;
 use super::cells::printable;
 use super::url::{Url, describe};
 use crate::balance::{self, Verdict};
-use crate::config::{Algorithm, Key, PoolId, Protocol, StickyBy};
+use crate::config::{Algorithm, Forwarding, Key, PoolId, Protocol, StickyBy};
 use crate::message::{Name, Request};
 use crate::net::clock;
+use crate::packet::{self, Published};
 use crate::policy::{self, ClientInfo, Forward, Outcome};
-use crate::proxy::Snapshot;
+use crate::proxy::{FrontendPlan, Snapshot};
 use crate::wire::http1;
 
 /// A list of routes or backends is cut after this many.
@@ -28,11 +30,15 @@ pub struct ExplainRequest {
     pub from: Option<IpAddr>,
 }
 
-/// Changes nothing: no counter, sticky entry, rotation or rate limit.
-pub fn explain(snapshot: &Snapshot, question: &ExplainRequest) -> Result<String, String> {
+/// Changes nothing: no counter, sticky entry, rotation or rate limit. It may block to ask the kernel.
+pub fn explain(state: &AdminState, question: &ExplainRequest) -> Result<String, String> {
+    let snapshot = &*state.snapshot();
     let url = Url::parse(question.url.trim())?;
     let frontend = url.frontend(snapshot)?;
     let settings = &frontend.settings;
+    if settings.forwarding != Forwarding::Proxy {
+        return explain_packets(snapshot, &state.packets(), frontend, question.from);
+    }
     let client = ClientInfo {
         local_port: url.port,
         tls: settings.tls.is_some(),
@@ -75,6 +81,69 @@ pub fn explain(snapshot: &Snapshot, question: &ExplainRequest) -> Result<String,
         (None, _) => {}
     }
     report.outcome(routed.outcome);
+    Ok(report.lines.join("\n"))
+}
+
+fn explain_packets(
+    snapshot: &Snapshot,
+    packets: &Published,
+    frontend: &FrontendPlan,
+    from: Option<IpAddr>,
+) -> Result<String, String> {
+    let settings = &frontend.settings;
+    // A client on this machine has the frontend's own address.
+    let own = settings.packet_addresses().map(|it| it.ip()).next();
+    let client = from
+        .or(own)
+        .unwrap_or(Ipv4Addr::LOCALHOST.into())
+        .to_canonical();
+    let mut report = Report {
+        snapshot,
+        lines: Vec::new(),
+        client,
+        request: None,
+    };
+    let pool = &snapshot.pools[settings.pool.unwrap_or_default().0].settings;
+    report.say("frontend", describe(frontend));
+    report.say("client", client);
+    report.say(
+        "forwarding",
+        format!("{}, in the kernel", settings.forwarding),
+    );
+    report.say("pool", format!("{} ({})", pool.name, pool.algorithm_name()));
+    match packets
+        .verdict(frontend, client)
+        .map_err(|error| error.to_string())?
+    {
+        packet::Verdict::Sticky(backend) => {
+            report.say(
+                "sticky",
+                format!("{backend}, by the entry for its client_ip"),
+            );
+            report.say("backend", backend);
+        }
+        packet::Verdict::Pick(backend) => report.say("backend", backend),
+        packet::Verdict::Candidates(shares) => {
+            let describe = |(name, share): (String, f64)| {
+                format!("{name}, for {:.1}% of new flows", 100.0 * share)
+            };
+            report.list("candidate", shares.into_iter().map(describe));
+        }
+        packet::Verdict::Refuse(cause) => report.say("refused", cause),
+    }
+    let traffic = packets.traffic();
+    let backends = traffic.pools.get(&pool.name).map(|it| &it.backends);
+    let counted = backends.into_iter().flatten().map(|(name, backend)| {
+        let counts = backend.counts;
+        let packets = counts.received_packets + counts.sent_packets;
+        let bytes = counts.received_bytes + counts.sent_bytes;
+        format!(
+            "{name}: open flows {}, packets {packets}, bytes {bytes}",
+            counts.flows_active
+        )
+    });
+    report.list("traffic", Vec::from_iter(counted).into_iter());
+    report.list("warning", traffic.faults.into_iter());
     Ok(report.lines.join("\n"))
 }
 

@@ -5,10 +5,11 @@ use nix::sys::time::TimeValLike;
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::AdminState;
 use super::state::Listing;
+use super::{AdminState, packets};
 use crate::balance::{self, BackendReport, PoolReport};
 use crate::net::budget;
+use crate::packet::Traffic;
 use crate::proxy::{FrontendPlan, PoolPlan};
 use crate::telemetry::{BUCKETS, Distribution};
 
@@ -52,6 +53,9 @@ families! {
     backend_active: GAUGE "Work in flight on the backend.",
     backend_selected_total: COUNTER "Attempts that were given to the backend.",
     backend_failures_total: COUNTER "Attempts that failed by the backend's fault.",
+    backend_packets_total: COUNTER "Packets that the kernel forwarded to or from the backend.",
+    backend_bytes_total: COUNTER "The bytes of those packets, with their IP headers.",
+    packet_faults: GAUGE "Faults in the forwarding of packets, which the status report describes.",
     backend_response_seconds: HISTOGRAM "From choosing a backend to its reply's head or its TCP accept.",
     queue_wait_seconds: HISTOGRAM "Time in the queue, of work that had to wait.",
     queue_length: GAUGE "Work that is waiting for a backend.",
@@ -73,10 +77,14 @@ families! {
 pub fn scrape(state: &AdminState) -> prometheus::Result<String> {
     let (mut families, subjects) = (Families::new(), state.subjects());
     for (plan, listing) in &subjects.frontends {
-        families.add_frontend(plan, *listing);
+        families.add_frontend(plan, *listing, &subjects.packets);
     }
     for (plan, report, listing) in subjects.pools {
+        families.add_packets(&plan, &report, &subjects.packets);
         families.add_pool(&plan, report, listing);
+    }
+    if !state.packets().is_empty() {
+        (families.packet_faults).add(&[], subjects.packets.faults.len() as f64);
     }
     families.add_own(state);
     let mut families = families.finish();
@@ -86,9 +94,9 @@ pub fn scrape(state: &AdminState) -> prometheus::Result<String> {
 }
 
 impl Families {
-    fn add_frontend(&mut self, plan: &FrontendPlan, listing: Listing) {
+    fn add_frontend(&mut self, plan: &FrontendPlan, listing: Listing, forwarded: &Traffic) {
         let frontend = ("frontend", &*plan.settings.name);
-        let traffic = plan.metrics.traffic();
+        let traffic = packets::of_frontend(forwarded, plan);
         self.connections_active
             .add(&[frontend], traffic.connections_active as f64);
         self.connections_total
@@ -175,6 +183,26 @@ impl Families {
             self.backend_active.add(&labels, active.into());
             self.backend_selected_total.add(&labels, selected as f64);
             self.backend_failures_total.add(&labels, failures as f64);
+        }
+    }
+
+    fn add_packets(&mut self, plan: &PoolPlan, report: &PoolReport, traffic: &Traffic) {
+        for backend in &report.backends {
+            let Some(counts) = packets::of_backend(traffic, plan, backend) else {
+                continue;
+            };
+            for (direction, packets, bytes) in [
+                ("to_backend", counts.received_packets, counts.received_bytes),
+                ("to_client", counts.sent_packets, counts.sent_bytes),
+            ] {
+                let labels = [
+                    ("pool", &*plan.settings.name),
+                    ("backend", &backend.member.name),
+                    ("direction", direction),
+                ];
+                self.backend_packets_total.add(&labels, packets as f64);
+                self.backend_bytes_total.add(&labels, bytes as f64);
+            }
         }
     }
 

@@ -5,6 +5,7 @@ pub mod control;
 mod explain;
 mod http;
 mod metrics;
+mod packets;
 mod page;
 mod removed;
 mod shares;

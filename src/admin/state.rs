@@ -12,6 +12,7 @@ use super::removed::Removed;
 use super::shares::{self, Shares};
 use crate::balance::PoolReport;
 use crate::net::clock;
+use crate::packet::{Published, Traffic};
 use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
 use crate::telemetry::Logs;
 use crate::time::Time;
@@ -22,6 +23,7 @@ pub struct AdminState {
     snapshot: ArcSwap<Snapshot>,
     /// Locked while `snapshot` is replaced, so that a report finds each name once.
     removed: Mutex<Removed>,
+    packets: ArcSwap<Published>,
     ready: AtomicBool,
     pub(super) started: Time,
     pub(super) reloads: Mutex<Reloads>,
@@ -34,6 +36,7 @@ pub struct AdminState {
 pub(super) struct Subjects {
     pub frontends: Vec<(Arc<FrontendPlan>, Listing)>,
     pub pools: Vec<(Arc<PoolPlan>, PoolReport, Listing)>,
+    pub packets: Traffic,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +58,7 @@ impl AdminState {
     pub fn new(logs: Logs, snapshot: Arc<Snapshot>) -> Arc<AdminState> {
         let state = Arc::new(AdminState {
             snapshot: ArcSwap::new(snapshot),
+            packets: ArcSwap::default(),
             ready: AtomicBool::new(false),
             started: clock::now(),
             reloads: Mutex::default(),
@@ -84,6 +88,15 @@ impl AdminState {
         self.problems.store(Arc::new(problems));
     }
 
+    /// What the kernel forwards.
+    pub fn packets(&self) -> Arc<Published> {
+        self.packets.load_full()
+    }
+
+    pub fn publish_packets(&self, published: Published) {
+        self.packets.store(Arc::new(published));
+    }
+
     /// The frontends and pools that are no longer configured, and still have work.
     pub fn removed(&self) -> Snapshot {
         let removed = self.removed.lock();
@@ -98,6 +111,7 @@ impl AdminState {
         self.removed.lock().forget_finished();
     }
 
+    /// Blocks while it asks the kernel about forwarded packets.
     pub(super) fn subjects(&self) -> Subjects {
         use Listing::{Configured, Removed};
         let removed = self.removed.lock();
@@ -113,10 +127,13 @@ impl AdminState {
         let frontends = snapshot.frontends.iter().map(|it| (it.clone(), Configured));
         let pools =
             (snapshot.pools.iter()).map(|it| (it.clone(), it.balance.report(now), Configured));
-        Subjects {
+        let mut subjects = Subjects {
             frontends: frontends.chain(old_frontends).collect(),
             pools: pools.chain(old_pools).collect(),
-        }
+            packets: self.packets().traffic(),
+        };
+        subjects.add_flows();
+        subjects
     }
 
     pub fn is_ready(&self) -> bool {

@@ -5,10 +5,11 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::AdminState;
 use super::state::{Listing, Reloads};
+use super::{AdminState, packets};
 use crate::balance::{self, BackendReport, PoolReport};
 use crate::net::clock;
+use crate::packet::{Counts, Traffic};
 use crate::proxy::{FrontendPlan, PoolPlan};
 use crate::telemetry::TrafficTotals;
 use crate::time::Time;
@@ -20,6 +21,8 @@ pub struct Status {
     pub uptime_seconds: u64,
     pub ready: bool,
     pub reloads: Reloads,
+    /// What is wrong with the forwarding of packets, each with its cure.
+    pub packet_faults: Vec<String>,
     pub frontends: Vec<FrontendStatus>,
     pub pools: Vec<PoolStatus>,
 }
@@ -28,6 +31,7 @@ pub struct Status {
 pub struct FrontendStatus {
     pub name: String,
     pub protocol: &'static str,
+    pub forwarding: &'static str,
     pub tls: bool,
     pub listen: Vec<String>,
     pub max_connections: usize,
@@ -81,13 +85,17 @@ pub struct BackendStatus {
     pub latency_seconds: Option<f64>,
     pub selected: u64,
     pub failures: u64,
+    /// What the kernel has forwarded, if it forwards packets to the backend.
+    pub packets: Option<Counts>,
 }
 
 impl AdminState {
     pub fn status(&self) -> Status {
         let (subjects, now) = (self.subjects(), clock::now());
-        let frontends = subjects.frontends.iter();
-        let pool = |(plan, report, listing): (Arc<_>, _, _)| self.pool(&plan, report, listing, now);
+        let (frontends, traffic) = (subjects.frontends.iter(), &subjects.packets);
+        let pool = |(plan, report, listing): (Arc<_>, _, _)| {
+            self.pool(&plan, report, listing, traffic, now)
+        };
         let reloads = self.reloads.lock().clone();
         Status {
             version: env!("CARGO_PKG_VERSION"),
@@ -95,14 +103,22 @@ impl AdminState {
             uptime_seconds: now.since(self.started).as_secs(),
             ready: self.is_ready(),
             reloads,
+            packet_faults: traffic.faults.clone(),
             frontends: frontends
-                .map(|(it, listing)| frontend(it, *listing))
+                .map(|(it, listing)| frontend(it, *listing, traffic))
                 .collect(),
             pools: subjects.pools.into_iter().map(pool).collect(),
         }
     }
 
-    fn pool(&self, plan: &PoolPlan, report: PoolReport, listing: Listing, now: Time) -> PoolStatus {
+    fn pool(
+        &self,
+        plan: &PoolPlan,
+        report: PoolReport,
+        listing: Listing,
+        traffic: &Traffic,
+        now: Time,
+    ) -> PoolStatus {
         let (settings, problems) = (&plan.settings, self.problems.load());
         let unresolved = settings.backends.iter().filter_map(|backend| {
             let cause = problems.of(&backend.address)?;
@@ -113,7 +129,7 @@ impl AdminState {
         let backends = report.backends.into_iter().zip(shares);
         PoolStatus {
             name: settings.name.clone(),
-            algorithm: settings.algorithm.name(),
+            algorithm: settings.algorithm_name(),
             removed: listing == Listing::Removed,
             collapsed: report.is_collapsed,
             queue_length: report.queue_length,
@@ -121,26 +137,32 @@ impl AdminState {
             sticky_entries: report.sticky_entries,
             unresolved: unresolved.collect(),
             backends: backends
-                .map(|(it, share)| backend(it, share, now))
+                .map(|(it, share)| backend(packets::of_backend(traffic, plan, &it), it, share, now))
                 .collect(),
         }
     }
 }
 
-fn frontend(plan: &FrontendPlan, listing: Listing) -> FrontendStatus {
+fn frontend(plan: &FrontendPlan, listing: Listing, traffic: &Traffic) -> FrontendStatus {
     let settings = &plan.settings;
     FrontendStatus {
         name: settings.name.clone(),
         protocol: settings.protocol.name(),
+        forwarding: settings.forwarding.name(),
         tls: settings.tls.is_some(),
         listen: settings.listen.iter().map(ToString::to_string).collect(),
         max_connections: plan.max_connections,
         removed: listing == Listing::Removed,
-        traffic: plan.metrics.traffic(),
+        traffic: packets::of_frontend(traffic, plan),
     }
 }
 
-fn backend(report: BackendReport, share: Option<f64>, now: Time) -> BackendStatus {
+fn backend(
+    packets: Option<Counts>,
+    report: BackendReport,
+    share: Option<f64>,
+    now: Time,
+) -> BackendStatus {
     let age = now.since(report.since);
     let since = (SystemTime::now() - age).max(SystemTime::UNIX_EPOCH);
     BackendStatus {
@@ -160,5 +182,6 @@ fn backend(report: BackendReport, share: Option<f64>, now: Time) -> BackendStatu
         latency_seconds: report.latency.map(|it| it.as_secs_f64()),
         selected: report.selected,
         failures: report.failures,
+        packets,
     }
 }

@@ -45,6 +45,7 @@ pub use pool::handle::Handle;
 pub use pool::reconcile::{Movement, Prepared};
 pub use pool::report::{BackendReport, PoolReport};
 pub use pool::saved::Saved;
+pub use pool::slots::{Allotment, hashed_slots, rotating_slots};
 pub use pool::tick::TICK;
 pub use request::{Request, Tried};
 pub use retry::budget::backoff;

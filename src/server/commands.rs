@@ -86,7 +86,7 @@ impl Commands {
         let (queue, queued) = mpsc::unbounded_channel();
         let handler = Rc::new(Handler {
             state: service.state.clone(),
-            drains: Drains::new(service.pools.clone(), service.state.clone(), old_processes),
+            drains: Drains::new(service, old_processes),
             queue: OperationQueue(queue),
             connections: watch::Sender::new(()),
         });
@@ -190,7 +190,9 @@ impl Handler {
                 let identity = Identity::own(&state.snapshot(), variables);
                 Ok(serde_json::to_string(&identity).map_err(io::Error::from)?)
             }
-            Request::Explain(asked) => Ok(admin::explain(&state.snapshot(), &asked)?),
+            Request::Explain(asked) => {
+                Ok(blocking::run(move || admin::explain(&state, &asked)).await??)
+            }
             Request::Reload { dry_run: false } => self.queue.run(Operation::Reload).await,
             Request::Reload { dry_run: true } => self.queue.run(Operation::DryRun).await,
             Request::Upgrade => self.queue.run(Operation::Upgrade).await,

@@ -15,7 +15,9 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::error::{Error, SHUTTING_DOWN};
+use super::packets::Packets;
 use super::pools::SharedPools;
+use super::service::Service;
 use crate::admin::AdminState;
 use crate::admin::control::{BackendName, ControlConnection, ControlSocket, Reply, receive, send};
 use crate::balance::{self, State};
@@ -33,6 +35,7 @@ const MOST_SUGGESTED: usize = 10;
 
 pub struct Drains {
     pools: SharedPools,
+    packets: Packets,
     state: Arc<AdminState>,
     old_processes: OldProcesses,
 }
@@ -57,7 +60,7 @@ struct Query {
 #[derive(Clone, Copy, Default, PartialEq)]
 struct InFlight {
     count: u64,
-    /// An old process runs, and has not said what it has.
+    /// An old process runs and has not said what it has, or the kernel has not.
     incomplete: bool,
 }
 
@@ -78,10 +81,11 @@ impl std::fmt::Display for InFlight {
 }
 
 impl Drains {
-    pub fn new(pools: SharedPools, state: Arc<AdminState>, old: OldProcesses) -> Drains {
+    pub fn new(service: &Service, old: OldProcesses) -> Drains {
         Drains {
-            pools,
-            state,
+            pools: service.pools.clone(),
+            packets: service.packets.clone(),
+            state: service.state.clone(),
             old_processes: old,
         }
     }
@@ -157,10 +161,13 @@ impl Drains {
         name: &BackendName,
         drained: bool,
     ) -> Result<Result<Vec<State>, Error>, Error> {
-        match self.pools.lock().await.is_frozen() {
-            true => Err(SHUTTING_DOWN.into()),
-            false => Ok(set_drained(&self.state, name, drained)),
+        let pools = self.pools.lock().await;
+        if pools.is_frozen() {
+            return Err(SHUTTING_DOWN.into());
         }
+        let states = set_drained(&self.state, name, drained);
+        self.packets.sync().await;
+        Ok(states)
     }
 
     /// In all processes. The old ones first drain or enable the backend, if `drained` says so.
@@ -173,6 +180,10 @@ impl Drains {
             count: active_on(&self.state, name),
             incomplete: silent_parent == Some(getppid()),
         };
+        match self.packets.flows_on(name).await {
+            Ok(count) => total.count += count,
+            Err(_) => total.incomplete = true,
+        }
         for socket in sockets {
             let backend = name.clone();
             let asked = blocking::with_files(move || ask(&socket, &Query { backend, drained }));

@@ -40,6 +40,9 @@ struct Manifest {
     /// Where the sender, and those that it replaced, answer queries about their work.
     #[serde(default)]
     draining: Vec<PathBuf>,
+    /// The nftables table, which the sender has stopped writing.
+    #[serde(default)]
+    table: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +92,7 @@ impl Handover {
             pools: self.inherited.pools,
             answers: self.inherited.endpoints,
             draining: self.draining.sockets,
+            table: self.inherited.table,
         };
         send(channel, &FORMAT)?;
         send(channel, &manifest)
@@ -123,6 +127,7 @@ impl Handover {
                 bindings: bindings.collect::<io::Result<_>>()?,
                 pools: manifest.pools,
                 endpoints: manifest.answers,
+                table: manifest.table,
             },
             control: (manifest.control.zip(descriptors.next()))
                 .map(|((path, links), socket)| ControlSocket::adopt(socket, path, links)),

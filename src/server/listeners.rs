@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::error::Error;
 use crate::blocking;
-use crate::config::{Config, Frontend, Listen, Protocol};
+use crate::config::{Config, Forwarding, Frontend, Listen, Protocol};
 use crate::net::listen::{Claim, Group, Transport};
 
 /// How long a group that is about to close waits for the handshakes that are under way.
@@ -68,7 +68,11 @@ impl Binding {
 /// The bindings that `config` calls for. Groups in `held` are kept wherever the address stays,
 /// whoever its owner now is, and are not disturbed if some other address cannot be bound.
 pub fn bind(config: &Config, held: &[Binding], workers: usize) -> Result<Vec<Binding>, Error> {
-    let frontends = config.frontends.iter().flat_map(|frontend| {
+    let proxies = config
+        .frontends
+        .iter()
+        .filter(|it| it.forwarding == Forwarding::Proxy);
+    let frontends = proxies.flat_map(|frontend| {
         let owner = || Owner::Frontend(frontend.name.clone());
         (frontend.listen.iter()).map(move |&listen| (owner(), frontend.protocol, listen))
     });
@@ -146,13 +150,30 @@ pub async fn seal_unused(held: &[Binding], next: &[Binding]) {
     }
 }
 
+/// A line for each address whose packets `config` has forwarded.
+pub fn packet_announcements(config: &Config) -> impl Iterator<Item = String> {
+    config.frontends.iter().flat_map(|frontend| {
+        let Frontend {
+            name,
+            protocol,
+            forwarding,
+            ..
+        } = &**frontend;
+        let announce =
+            move |at| format!("listening on {at} (frontend {name}, {protocol}, {forwarding})");
+        frontend.packet_addresses().map(announce)
+    })
+}
+
 /// Prints on standard output, in one write. A reader that has left is no reason to stop serving,
 /// and one that is stuck must not hold up the next change.
-pub async fn announce(bindings: Vec<&Binding>) {
-    let lines = bindings.iter().map(|it| it.announcement() + "\n");
-    let text: String = lines.collect();
-    let print = move || io::stdout().write_all(text.as_bytes());
-    if !bindings.is_empty() {
+pub async fn announce(bindings: Vec<&Binding>, forwarded: Vec<String>) {
+    let lines = forwarded
+        .into_iter()
+        .chain(bindings.iter().map(|it| it.announcement()));
+    let text: String = lines.map(|line| line + "\n").collect();
+    if !text.is_empty() {
+        let print = move || io::stdout().write_all(text.as_bytes());
         timeout(PRINT_TIMEOUT, blocking::run(print)).await.ok();
     }
 }

@@ -24,11 +24,13 @@ mod plans;
 // The parts.
 mod accept;
 mod eviction;
+mod packets;
 mod pools;
 mod workers;
 
-mod drain;
 mod service;
+
+mod drain;
 
 mod commands;
 
@@ -127,7 +129,10 @@ impl Server {
             draining,
         } = handover.unwrap_or_default();
         let discovery = (sources, changes);
-        let service = Service::new(checked, discovery, inherited, capacity, logs, &stop).await?;
+        let service = Service::new(
+            &source, checked, discovery, inherited, capacity, logs, &stop,
+        )
+        .await?;
         let commands = Commands::open(&source, &service, control, draining).await?;
         Ok(Server {
             service,

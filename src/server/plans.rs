@@ -11,6 +11,7 @@ use super::source::{CheckedConfig, Connectors};
 use crate::balance::{self, Member, Prepared};
 use crate::config::{self, Config};
 use crate::net::clock;
+use crate::packet;
 use crate::policy::Policy;
 use crate::proxy::{ConnectOptions, FrontendPlan, PoolPlan, Snapshot};
 use crate::telemetry::{FrontendMetrics, PoolMetrics};
@@ -65,7 +66,8 @@ pub fn build(
             tls,
             metrics: FrontendMetrics::new(settings.route_names(), old.map(|it| &*it.metrics)),
             connections: old.map(|it| it.connections.clone()).unwrap_or_default(),
-            max_connections: capacity.max_connections(&settings),
+            max_connections: packet::max_flows(&settings)
+                .unwrap_or_else(|| capacity.max_connections(&settings)),
             settings,
         })
     };

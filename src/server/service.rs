@@ -13,9 +13,10 @@ use tracing::{error, info};
 use super::capacity::Capacity;
 use super::error::Error;
 use super::listeners::{self, Binding, Owner};
+use super::packets::{Claim, Packets};
 use super::plans::{self, Commits};
 use super::pools::{Pools, SharedPools};
-use super::source::CheckedConfig;
+use super::source::{CheckedConfig, ConfigSource};
 use super::stop::Stop;
 use super::workers::{Order, Workers};
 use crate::admin::{self, AdminState};
@@ -34,10 +35,13 @@ pub struct Service {
     pub config: Config,
     pub workers: Workers,
     pub pools: SharedPools,
+    pub packets: Packets,
     pub logs: Logs,
     pub state: Arc<AdminState>,
     capacity: Capacity,
     bindings: Arc<[Binding]>,
+    /// The lines that have announced the addresses whose packets are forwarded.
+    forwarded: Vec<String>,
     /// Accepting on the admin listener.
     admin: JoinSet<()>,
     threads: Vec<JoinHandle<()>>,
@@ -49,6 +53,8 @@ pub struct Inherited {
     pub bindings: Vec<Binding>,
     pub pools: HashMap<String, balance::Saved>,
     pub endpoints: SavedEndpoints,
+    /// The name of the nftables table.
+    pub table: Option<String>,
 }
 
 /// New settings with their sockets bound and their sources running. Dropping it undoes both.
@@ -56,11 +62,13 @@ pub struct Staged {
     pub checked: CheckedConfig,
     pub bindings: Vec<Binding>,
     pub sources: Sources,
+    pub claim: Claim,
 }
 
 impl Service {
     /// Binds the listeners and starts the workers. No client is accepted until [`Service::begin`].
     pub async fn new(
+        source: &ConfigSource,
         checked: CheckedConfig,
         (sources, changes): (Sources, Changes),
         mut inherited: Inherited,
@@ -84,6 +92,8 @@ impl Service {
             }
         }
         let state = AdminState::new(logs.clone(), Arc::new(snapshot));
+        let packets = Packets::new(state.clone(), source.file().map(Into::into));
+        packets.install(packets.stage(&config, inherited.table).await?);
         spawn_local(renew_certificates(state.clone()));
         let waking = workers.clone();
         let probes = Probes::new(move || drop(waking.order(Order::Wake)));
@@ -91,6 +101,8 @@ impl Service {
             pools: Pools::start(sources, changes, probes, state.clone()),
             config,
             workers,
+            packets,
+            forwarded: Vec::new(),
             logs: logs.clone(),
             state,
             capacity,
@@ -117,6 +129,7 @@ impl Service {
     pub async fn stage(&self, checked: CheckedConfig) -> Result<Staged, Error> {
         let current = self.pools.lock().await.sources().clone();
         Ok(Staged {
+            claim: self.packets.stage(&checked.config, None).await?,
             sources: current.follow(&checked.config).await,
             bindings: listeners::bind(&checked.config, &self.bindings, self.workers.count())?,
             checked,
@@ -129,6 +142,7 @@ impl Service {
             checked,
             bindings,
             sources,
+            claim,
         } = staged;
         let pools = self.pools.clone();
         let mut pools = pools.lock().await;
@@ -143,6 +157,7 @@ impl Service {
 
         self.logs.apply(logs);
         self.config = config;
+        self.packets.install(claim);
         listeners::seal_unused(&self.bindings, &bindings).await;
         let (snapshot, bindings) = (Arc::new(snapshot), bindings.into());
         (self.publish(&mut pools, snapshot, sources, commits, bindings)).await;
@@ -170,6 +185,14 @@ impl Service {
         applied.await;
         self.workers.order(Order::Serve(bindings.clone())).await;
 
+        self.packets.apply().await;
+        let lines = listeners::packet_announcements(&self.config).collect();
+        let (before, mut forwarded) = (
+            std::mem::replace(&mut self.forwarded, lines),
+            self.forwarded.clone(),
+        );
+        forwarded.retain(|line| !before.contains(line));
+
         let is_new = |new: &&Binding| !self.bindings.iter().any(|old| old.continues(new));
         let new: Vec<_> = bindings.iter().filter(is_new).collect();
         if self.config.admin.listen.is_none() {
@@ -180,7 +203,7 @@ impl Service {
                 error!(%error, "cannot serve on the admin listener");
             }
         }
-        listeners::announce(new).await;
+        listeners::announce(new, forwarded).await;
         self.bindings = bindings;
     }
 
@@ -192,8 +215,10 @@ impl Service {
         Ok(())
     }
 
-    /// The sockets and the state as they are now, for a successor.
-    pub fn save(&self, pools: &Pools) -> Inherited {
+    /// The sockets and the state as they are now, for a successor. The nftables table is left alone
+    /// from here on, until [`Packets::resume`].
+    pub async fn save(&self, pools: &Pools) -> Inherited {
+        let table = self.packets.suspend().await;
         let (snapshot, now) = (self.state.snapshot(), clock::now());
         let saved =
             (snapshot.pools.iter()).map(|it| (it.settings.name.clone(), it.balance.save(now)));
@@ -201,6 +226,7 @@ impl Service {
             bindings: self.bindings.to_vec(),
             pools: saved.collect(),
             endpoints: pools.sources().save(),
+            table,
         }
     }
 
@@ -223,6 +249,7 @@ impl Service {
 
     /// Cuts the connections that are left, and waits for the workers' threads to end.
     pub async fn exit(&mut self) -> io::Result<()> {
+        self.packets.remove().await;
         self.workers.order(Order::Exit).await;
         let threads = std::mem::take(&mut self.threads);
         blocking::run(|| threads.into_iter().for_each(|thread| drop(thread.join()))).await

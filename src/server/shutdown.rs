@@ -61,6 +61,7 @@ async fn finish_work(service: &mut Service, commands: &mut Commands, cause: Caus
         sleep(settings.delay).await;
         // The admin listener stays to the end, so that the drain can be watched.
         service.seal_frontends().await;
+        service.packets.close().await;
         // The next instance may start while this one drains.
         commands.remove_socket().await;
         service.close_frontends().await;
@@ -71,5 +72,6 @@ async fn finish_work(service: &mut Service, commands: &mut Commands, cause: Caus
         sleep(LINGER).await;
     }
     let limit = settings.timeout.unwrap_or(Duration::MAX);
-    timeout(limit, drained).await.is_ok()
+    let both = async { tokio::join!(drained, service.packets.drained()) };
+    timeout(limit, both).await.is_ok()
 }

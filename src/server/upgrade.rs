@@ -119,7 +119,7 @@ async fn replace(
     // Held to the end, so that no drain falls between the saved state and the successor.
     let mut pools = service.pools.lock().await;
     let handover = Handover {
-        inherited: service.save(&pools),
+        inherited: service.save(&pools).await,
         control,
         draining,
     };
@@ -128,7 +128,12 @@ async fn replace(
         let outcome = successor.hand_over(handover);
         outcome.inspect_err(|_| removable.into_iter().for_each(ControlSocket::remove))
     });
-    let serving = serving.await??;
+    let serving = serving.await.map_err(Error::from).flatten();
+    match serving {
+        Ok(_) => service.packets.release(),
+        Err(_) => service.packets.resume().await,
+    }
+    let serving = serving?;
     pools.freeze();
     commands.hand_over(own).await;
     Ok(serving)

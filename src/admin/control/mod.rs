@@ -20,6 +20,7 @@ use tokio::time::timeout;
 use crate::admin::ExplainRequest;
 pub use find::{Identity, connect};
 pub use socket::ControlSocket;
+pub use variables::variables;
 
 const LONGEST_REQUEST: u64 = 4 << 20;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -5,6 +5,7 @@ pub mod handle;
 pub mod reconcile;
 pub mod report;
 pub mod saved;
+pub mod slots;
 pub mod tick;
 
 use std::sync::atomic::AtomicU64;

@@ -48,7 +48,7 @@ pub struct BackendReport {
 }
 
 impl BackendReport {
-    fn new(backend: &Backend, member: &Arc<Member>) -> BackendReport {
+    pub(super) fn new(backend: &Backend, member: &Arc<Member>) -> BackendReport {
         let health = backend.health.lock();
         BackendReport {
             id: backend.id(),

@@ -10,11 +10,20 @@ section! {
         name: String => no_key(),
         /// `http` (1.0, 1.1 and 2), `tcp` or `udp`.
         protocol: Protocol = Protocol::default() => keyword(),
+        /// `proxy`; or, for TCP and UDP, `nat` or `direct`, which have the kernel forward packets.
+        forwarding: Forwarding = Forwarding::default() => keyword(),
         /// `IP:PORT`, or `:PORT` for every IPv4 and IPv6 address.
         listen: Vec<Listen> => listen().filled_list().required(r#"":8080""#),
         /// Where work goes that matches no route. Required if there are no routes.
         pool: Option<PoolId> => common::pool().some(),
-        /// Open connections, or UDP flows. By default, from the descriptor limit.
+        /// `nat`. Backends see the client's address, and must route their replies through this
+        /// machine.
+        keep_client_ip: bool = false => boolean(),
+        /// `nat` and `direct`. The networks that clients may be in; others' packets are dropped. By
+        /// default, any.
+        allow: Vec<IpNet> => text(network).filled_list(),
+        /// Open connections, or UDP flows. By default, from the descriptor limit; for `direct`,
+        /// 262,144.
         max_connections: Option<usize> => integer(1..=100_000_000).some(),
         /// The size of a whole head, request or response.
         max_header_size: usize = 64 * 1024 => header_size().http_only(),
@@ -60,9 +69,16 @@ impl Rules for Frontend {
             Protocol::Udp => table.refuse(&STREAMS_ONLY, &here),
         }
         scope.without_http = (scope.protocol != Protocol::Http).then_some(here);
+        forwarding::before_frontend(table, scope);
     }
 
-    fn after(&mut self, table: &Table, _: &mut Scope) {
+    fn after(&mut self, table: &Table, scope: &mut Scope) {
+        if let Some(pool) = self.pool.filter(|_| self.forwarding != Forwarding::Proxy) {
+            let addresses = self.packet_addresses().collect();
+            scope
+                .pools
+                .add_packet_user(pool, self.forwarding, addresses);
+        }
         let filled = |key| table.get(key).filter(|all| all.items().len() > 0);
         if filled("routes").is_none() && !table.has_misspelt(&["routes"]) {
             table.require("pool", "\"NAME\"");
@@ -124,9 +140,12 @@ keywords! {
 
 fn listen() -> Format<Listen> {
     let format = Format::scoped(Kind::Text, |value, scope| {
-        scope
-            .addresses
-            .claim(value, scope.protocol == Protocol::Udp)
+        let is_udp = scope.protocol == Protocol::Udp;
+        let listen = scope.addresses.claim(value, is_udp)?;
+        match scope.forwarding {
+            Forwarding::Proxy => Some(listen),
+            _ => forwarding::service_address(listen, value),
+        }
     });
     format.shown(Listen::to_string)
 }
@@ -172,6 +191,9 @@ impl Rules for FrontendTimeouts {
         if let Some(here) = &scope.without_http {
             table.refuse(&["idle"], &format!("{here}; see `stream_idle`"));
         }
+        if scope.forwarding != Forwarding::Proxy {
+            table.refuse(&["header", "stall"], forwarding::NEEDS_PROXY);
+        }
         table.refuse(&["connect", "response"], "on a frontend; a pool has it");
     }
 }
@@ -187,7 +209,13 @@ section! {
     }
 }
 
-impl Rules for Udp {}
+impl Rules for Udp {
+    fn before(&mut self, table: &Table, scope: &mut Scope) {
+        if scope.forwarding != Forwarding::Proxy {
+            table.refuse(&["replies"], forwarding::NEEDS_PROXY);
+        }
+    }
+}
 
 section! {
     pub struct FrontendTls {

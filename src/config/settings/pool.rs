@@ -11,12 +11,14 @@ section! {
     pub struct Pool {
         /// The name of its table.
         name: String => no_key(),
+        /// Only frontends that forward packets use it.
+        packets_only: bool => no_key(),
         /// Addresses, or tables with the keys below.
         backends: Vec<Backend> => backend::list().required(r#"["10.0.0.1:9000"]"#),
         /// HTTP. `http1` or `http2`.
         protocol: BackendProtocol = BackendProtocol::default() => keyword(),
         /// Or `round_robin`, `random`, `least_connections`, `least_latency`, `ip_hash`,
-        /// `consistent_hash`.
+        /// `consistent_hash`. Forwarded packets go by a hash of the flow, unless it is set.
         algorithm: Algorithm = Algorithm::default() => keyword(),
         /// How many backends `power_of_two` and `least_latency` compare.
         choices: usize = 2 => integer(1..=1000),
@@ -58,6 +60,7 @@ impl Rules for Pool {
     fn before(&mut self, table: &Table, scope: &mut Scope) {
         let Users { http, tcp, udp } = scope.users;
         scope.without_http = (!http && (tcp || udp)).then(|| WITHOUT_HTTP.into());
+        scope.packet_users.refuse_keys(table);
         if udp {
             table.refuse(&["tls", "proxy_protocol"], "in a pool that UDP uses");
         }
@@ -89,6 +92,7 @@ impl Rules for Pool {
         if !scope.is_http() && !self.health.as_ref().is_some_and(probes_with_http) {
             table.refuse(&["protocol"], WITHOUT_HTTP);
         }
+        scope.packet_users.check(self, table);
         if !self.backends.is_empty() {
             self.check_pins(table);
             self.check_unix_sockets(table);
@@ -104,6 +108,14 @@ impl Pool {
             name: name.into(),
             backends: backends.into_iter().collect(),
             ..Pool::default()
+        }
+    }
+
+    /// As reports show it.
+    pub fn algorithm_name(&self) -> &'static str {
+        match self.algorithm {
+            Algorithm::PowerOfTwo if self.packets_only => "flow_hash",
+            algorithm => algorithm.name(),
         }
     }
 
@@ -166,6 +178,7 @@ impl Pool {
 /// A pool of a file whose frontends have been read.
 pub(super) fn read_named_pool(value: Value, scope: &mut Scope) -> Option<Pool> {
     scope.users = scope.pools.users_of(value);
+    scope.packet_users = scope.pools.packet_users_of(value).unwrap_or_default();
     let (table, mut pool) = (value.table()?, Pool::new(value.key(), []));
     refuse_other_algorithms(&table);
     pool.fill(&table, scope).then_some(pool)

@@ -1,7 +1,10 @@
 //! What the section that is being read knows of the rest of the file.
 
+use std::net::SocketAddr;
+
 use foldhash::HashMap;
 
+use super::forwarding::{Forwarding, PacketUsers};
 use crate::config::reader::Value;
 use crate::config::{Listen, Place, PoolId, Protocol};
 
@@ -11,8 +14,10 @@ pub struct Scope {
     pub(super) addresses: Addresses,
     /// Of the frontend that is being read.
     pub(super) protocol: Protocol,
+    pub(super) forwarding: Forwarding,
     /// Of the pool that is being read.
     pub(super) users: Users,
+    pub(super) packet_users: PacketUsers,
     pub(super) in_probe: bool,
     /// If this frontend or pool has no HTTP: the words that follow "means nothing" for its keys.
     pub(in crate::config) without_http: Option<String>,
@@ -37,6 +42,9 @@ pub struct Pools {
     /// Indexed by [`PoolId`].
     all: Vec<(String, Users)>,
     ids: HashMap<String, PoolId>,
+    /// How often each is named.
+    references: HashMap<PoolId, usize>,
+    packet_users: HashMap<PoolId, PacketUsers>,
     /// Some reference named no pool, and may have meant one that now looks unused.
     dangling: bool,
 }
@@ -50,7 +58,7 @@ impl Pools {
         Pools {
             all: names.clone().map(|name| (name, Users::default())).collect(),
             ids: names.zip((0..).map(PoolId)).collect(),
-            dangling: false,
+            ..Pools::default()
         }
     }
 
@@ -81,6 +89,7 @@ impl Pools {
             value.report(error.help(help));
             return None;
         };
+        *self.references.entry(id).or_default() += 1;
         let users = &mut self.all[id.0].1;
         match user {
             Protocol::Http => users.http = true,
@@ -88,6 +97,19 @@ impl Pools {
             Protocol::Udp => users.udp = true,
         }
         Some(id)
+    }
+
+    pub fn add_packet_user(&mut self, id: PoolId, how: Forwarding, listen: Vec<SocketAddr>) {
+        let users = self.packet_users.entry(id).or_default();
+        users.frontends.push((how, listen));
+    }
+
+    /// Known once every frontend has been read.
+    pub fn packet_users_of(&mut self, pool: Value) -> Option<PacketUsers> {
+        let id = self.ids.get(pool.key())?;
+        let mut users = self.packet_users.remove(id)?;
+        users.shared = self.references.get(id) != Some(&users.frontends.len());
+        Some(users)
     }
 
     /// Known once every frontend has been read. Warns of a pool that none uses.
