@@ -10,6 +10,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::config::{Forwarding, Protocol};
 
+/// Each names a counter for the whole service, and a set with one for each backend.
+pub const COUNTERS: [&str; 3] = ["opened", "received", "sent"];
+
+/// How long `direct` keeps a flow after the client's last packet, once the client has closed it.
+pub const CLOSED_SECONDS: u64 = 60;
+
 pub type Services = BTreeMap<ServiceId, Service>;
 
 /// An instance has one table for each IP version, under one name.

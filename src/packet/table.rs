@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Seek, Write};
 use std::net::SocketAddr;
 use std::process::Command;
+use std::time::Duration;
 
 use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
 
@@ -23,6 +24,7 @@ const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
 const NFTA_LIST_ELEM: u16 = 1;
 const ELEMENT_KEY: [u16; 2] = [1, 1];
 const ELEMENT_VALUE: [u16; 2] = [2, 1];
+const NFTA_SET_ELEM_EXPIRATION: u16 = 5;
 const ELEMENT_COUNTER: [u16; 2] = [7, 2];
 const NFTA_OBJ_TYPE: u16 = 3;
 const NFTA_OBJ_DATA: u16 = 4;
@@ -146,6 +148,14 @@ impl Element<'_> {
 
     pub fn value(&self) -> &[u8] {
         self.0.at(&ELEMENT_VALUE).map_or(&[], |it| it.0)
+    }
+
+    pub fn expires_in(&self) -> Duration {
+        Duration::from_millis(
+            self.0
+                .at(&[NFTA_SET_ELEM_EXPIRATION])
+                .map_or(0, Attributes::number),
+        )
     }
 
     pub fn counter(&self) -> Counter {

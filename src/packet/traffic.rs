@@ -5,16 +5,22 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::AddAssign;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::conntrack;
 use super::plan::{ServicePlan, Verdict};
-use super::service::{Family, ServiceId, Tag, octets};
+use super::service::{CLOSED_SECONDS, COUNTERS, Family, ServiceId, Tag, octets};
 use super::table::{self, Counter, Reader};
 use crate::balance::Member;
 use crate::proxy::{FrontendPlan, PoolPlan};
 use crate::time::Time;
+
+const CLOSED_TIME: Duration = Duration::from_secs(CLOSED_SECONDS);
+
+/// A client that has closed its half, and acknowledges data this often, is still waited for.
+const STILL_SENDING: Duration = Duration::from_secs(1);
 
 /// The services as they were last applied, for any thread to report on. Without a frontend that
 /// forwards packets it is empty, and asks the kernel nothing.
@@ -38,8 +44,6 @@ pub struct Counts {
 }
 
 impl Counts {
-    const NAMES: [&str; 3] = ["opened", "received", "sent"];
-
     fn set(&mut self, name: &str, Counter { packets, bytes }: Counter) {
         match name {
             "opened" => self.flows_total = packets,
@@ -80,19 +84,21 @@ pub struct BackendTraffic {
     pub counts: Counts,
 }
 
-pub type FlowCounts = BTreeMap<(ServiceId, SocketAddr), u64>;
+type FlowCounts = BTreeMap<(ServiceId, SocketAddr), u64>;
 
 impl Published {
     pub fn is_empty(&self) -> bool {
         self.plans.is_empty()
     }
 
-    /// The flows on each backend that has any, of the services that are `wanted`. `with_closed`
-    /// adds those of `direct` that a client has closed, on which a backend may still be sending.
-    pub(super) fn flows(
+    /// The flows on each backend that has any, of the services that are `wanted`.
+    ///
+    /// `direct` sees only the client close a flow, and the backend may still be sending. Such a flow
+    /// counts if its client has sent a packet within `closed_within`.
+    fn flows(
         &self,
         wanted: impl Fn(&ServicePlan) -> bool,
-        with_closed: bool,
+        closed_within: Option<Duration>,
     ) -> io::Result<FlowCounts> {
         let plans = Vec::from_iter(self.plans.values().filter(|plan| wanted(plan)));
         let mut counts = FlowCounts::new();
@@ -110,11 +116,12 @@ impl Published {
             }
         }
         for ServicePlan { id, service, .. } in plans.into_iter().filter(|plan| !plan.id.is_nat()) {
-            for set in ["flows"].into_iter().chain(with_closed.then_some("closed")) {
+            let closed = closed_within.map(|within| ("closed", CLOSED_TIME - within));
+            for (set, least_left) in closed.into_iter().chain([("flows", Duration::ZERO)]) {
                 Reader::open(&self.table)?.elements((*id, set), None, |flow| {
-                    if let Some(at) =
-                        Tag::from_kernel(flow.value()).and_then(|tag| service.backends.get(&tag))
-                    {
+                    let tag =
+                        Tag::from_kernel(flow.value()).filter(|_| flow.expires_in() >= least_left);
+                    if let Some(at) = tag.and_then(|tag| service.backends.get(&tag)) {
                         *counts.entry((*id, *at)).or_default() += 1;
                     }
                 })?;
@@ -135,12 +142,21 @@ impl Published {
             });
             keys.extend(found.map(|(at, _)| (plan.id, *at)));
         }
-        let count = || {
-            let flows = self.flows(|plan| keys.iter().any(|(id, _)| *id == plan.id), false)?;
+        let count = |closed_within| {
+            let flows = self.flows(
+                |plan| keys.iter().any(|(id, _)| *id == plan.id),
+                closed_within,
+            )?;
             Ok(keys.iter().filter_map(|key| flows.get(key)).sum())
         };
-        // A reading can miss a flow while others come and go.
-        count().and_then(|first| if first == 0 { count() } else { Ok(first) })
+        // A reading can miss a flow while others come and go, so none is not believed at once.
+        count(None).and_then(|open| {
+            if open == 0 {
+                count(Some(STILL_SENDING))
+            } else {
+                Ok(open)
+            }
+        })
     }
 
     /// A reading that fails says so among its faults.
@@ -160,12 +176,12 @@ impl Published {
     }
 
     fn read(&self, traffic: &mut Traffic) -> io::Result<()> {
-        let (flows, mut reader) = (self.flows(|_| true, false)?, Reader::open(&self.table)?);
+        let (flows, mut reader) = (self.flows(|_| true, None)?, Reader::open(&self.table)?);
         for (&id, plan) in &self.plans {
             let by_number =
                 BTreeMap::from_iter(plan.endpoints.iter().map(|(at, it)| (it.tag.number(), *at)));
             let (mut total, mut by_address) = (Counts::default(), BTreeMap::<_, Counts>::new());
-            for name in Counts::NAMES {
+            for name in COUNTERS {
                 total.set(name, reader.counter((id, name))?);
                 reader.elements((id, name), None, |element| {
                     let at = match Tag::from_kernel(element.key()) {
@@ -241,7 +257,7 @@ impl Published {
     pub fn idle_backends(&self) -> io::Result<IdleBackends> {
         let has_removed =
             |plan: &ServicePlan| plan.endpoints.values().any(|it| it.removed.is_some());
-        let flows = self.flows(has_removed, true)?;
+        let flows = self.flows(has_removed, Some(CLOSED_TIME))?;
         let idle = self.plans.values().flat_map(|plan| {
             let removed = plan
                 .endpoints

@@ -7,6 +7,7 @@ mod container;
 mod dns;
 mod edge;
 mod keepalived;
+mod packets;
 mod page;
 mod ports;
 mod postgres;

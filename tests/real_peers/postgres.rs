@@ -34,7 +34,7 @@ fn stand_in() -> Option<User> {
         .then(|| User::from_name("nobody").unwrap().unwrap())
 }
 
-fn client(name: &str, server: SocketAddr) -> Command {
+pub fn client(name: &str, server: SocketAddr) -> Command {
     let mut command = program(name);
     command.env("PGHOST", server.ip().to_string());
     command.env("PGPORT", server.port().to_string());
@@ -96,12 +96,57 @@ impl Node {
 }
 
 impl Drop for Node {
-    /// A server that is merely killed leaves its children and its shared memory behind.
     fn drop(&mut self) {
-        self.server.signal(Signal::SIGQUIT);
-        while self.server.is_running() {
-            std::thread::sleep(MOMENT / 10);
+        stop(&mut self.server);
+    }
+}
+
+/// A server that is merely killed leaves its children and its shared memory behind.
+fn stop(server: &mut Program) {
+    server.signal(Signal::SIGQUIT);
+    while server.is_running() {
+        std::thread::sleep(MOMENT / 10);
+    }
+}
+
+fn data_folder() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    if let Some(user) = stand_in() {
+        nix::unistd::chown(folder.path(), Some(user.uid), None).unwrap();
+    }
+    folder
+}
+
+/// A server on port 5432 of every address, which trusts everyone. It is for a namespace.
+pub struct Standalone {
+    server: Program,
+    _data: TempDir,
+}
+
+impl Standalone {
+    pub async fn start() -> Standalone {
+        let data = data_folder();
+        run(program("initdb").args(["-NU", "postgres"]).arg(data.path()))
+            .await
+            .success();
+        fs::write(data.path().join("pg_hba.conf"), "host all all all trust").unwrap();
+        let mut command = program("postgres");
+        let server = Program::start(
+            command
+                .args(["-F", "-k", "", "-h", "*", "-D"])
+                .arg(data.path()),
+        );
+        server.wait_for_log("ready to accept connections").await;
+        Standalone {
+            server,
+            _data: data,
         }
+    }
+}
+
+impl Drop for Standalone {
+    fn drop(&mut self) {
+        stop(&mut self.server);
     }
 }
 
@@ -118,10 +163,7 @@ async fn pgbench(server: SocketAddr, arguments: &[&str]) -> String {
 
 #[tokio::test]
 async fn writes_follow_a_promotion_and_old_sessions_are_cut() {
-    let folder = TempDir::new().unwrap();
-    if let Some(user) = stand_in() {
-        nix::unistd::chown(folder.path(), Some(user.uid), None).unwrap();
-    }
+    let folder = data_folder();
     let data: [PathBuf; 2] = ["pg1", "pg2"].map(|name| folder.path().join(name));
     let leader = Arc::new(Mutex::new(1));
     let initdb = [

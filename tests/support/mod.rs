@@ -23,6 +23,8 @@ mod frames;
 mod listener;
 mod metrics;
 mod namespace;
+#[cfg(target_os = "linux")]
+mod network;
 mod port;
 mod program;
 mod protocol;
@@ -34,6 +36,8 @@ mod traffic;
 mod wait;
 mod wire;
 
+#[cfg(target_os = "linux")]
+pub use self::network::*;
 pub use self::{
     backend::*, body::*, client::*, config::*, dns::*, frames::*, listener::*, metrics::*,
     namespace::*, port::*, program::*, protocol::*, proxy::*, rig::*, tls::*, traffic::*, wait::*,

@@ -67,7 +67,10 @@ impl Wire {
 
     /// Connects from another address of `127.0.0.0/8`, to pass for another client.
     pub async fn connect_from(source: impl Into<IpAddr>, address: SocketAddr) -> Wire {
-        let socket = TcpSocket::new_v4().unwrap();
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4().unwrap(),
+            SocketAddr::V6(_) => TcpSocket::new_v6().unwrap(),
+        };
         socket.bind(SocketAddr::new(source.into(), 0)).unwrap();
         Wire::new(soon(socket.connect(address)).await.unwrap())
     }

@@ -293,3 +293,58 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn what_needs_a_proxy_is_refused_when_packets_are_forwarded() {
+    let usual = [
+        ("protocol", "'tcp'"),
+        ("forwarding", "'direct'"),
+        ("listen", "'192.0.2.1:53'"),
+        ("backends", "['192.0.2.2:53']"),
+    ];
+    // The frontend's lines, then `|` and the pool's.
+    let build = |lines: &str| {
+        let (frontend, pool) = lines.split_once('|').unwrap();
+        let [protocol, forwarding, listen, backends] = usual.map(|(key, value)| {
+            let stated = lines.contains(&format!("{key} ="));
+            if stated {
+                String::new()
+            } else {
+                format!("{key} = {value}\n")
+            }
+        });
+        format!(
+            "[frontends.a]\npool = 'b'\n{protocol}{forwarding}{listen}{frontend}\n[pools.b]\n{backends}{pool}"
+        )
+    };
+    assert_eq!(
+        errors(&build(
+            "allow = '10.0.0.0/8' | sticky = { key = 'client_ip' }"
+        )),
+        [""; 0]
+    );
+    each_is_refused(
+        "protocol = 'http' | => HTTP needs a proxy
+         forwarding = 'dsr' | => `forwarding`
+         tls.certificates = [] | => `tls` means nothing when packets are forwarded; it needs `forwarding = \"proxy\"`
+         routes = [{ pool = 'b' }] | => `routes` means nothing when packets
+         timeouts.header = '1s' | => `header` means nothing when packets
+         protocol = 'udp'; udp.replies = 1 | => `replies` means nothing when packets
+         keep_client_ip = true | => without `forwarding = \"nat\"`
+         forwarding = 'nat'; max_connections = 1 | => nf_conntrack_max
+         forwarding = 'proxy'; allow = '10.0.0.0/8' | => `allow` means nothing
+         listen = ':53' | => packets cannot be forwarded from `:53`
+         listen = '127.0.0.1:53' | => packets cannot be forwarded from
+         listen = ['192.0.2.1:53', '[2001:db8::1]:53'] | => no backend has the IP version
+         | algorithm = 'least_connections' => weighs load
+         | algorithm = 'power_of_two' => weighs load
+         | admission.max_active = 1 => `admission` means nothing when packets
+         | retry.retries = 1 => `retry` means nothing when packets
+         | passive.failures = 1 => `passive` means nothing when packets
+         | tls = true => `tls` means nothing when packets
+         | backends = ['192.0.2.2:54'] => changes no port
+         | backends = ['unix:/run/a.sock'] => give its address on the network
+         | backends = ['192.0.2.2:53', '[2001:db8::2]:53'] => no address in `listen` has the IP version",
+        build,
+    );
+}
