@@ -85,7 +85,7 @@ impl Machine {
 
     pub async fn add_addresses(&self, link: &str, [v4, v6]: [IpAddr; 2]) {
         self.shell(&format!(
-            "ip address add {v4}/24 dev {link}; ip address add {v6}/64 dev {link}"
+            "ip address add {v4}/24 dev {link}; ip address add {v6}/64 dev {link} nodad"
         ))
         .await;
     }
@@ -94,7 +94,7 @@ impl Machine {
     pub async fn hold_silently(&self, [v4, v6]: [IpAddr; 2]) {
         self.shell(&format!(
             "sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2
-            ip address add {v4}/32 dev lo; ip address add {v6}/128 dev lo"
+            ip address add {v4}/32 dev lo; ip address add {v6}/128 dev lo nodad"
         ))
         .await;
     }

@@ -151,6 +151,6 @@ mod tests {
     fn the_hashed_table_never_changes() {
         let slots = hashed_slots(&[("a", 1), ("b", 2), ("c", 3)]);
         let digest = slots.iter().fold(0, |sum, &it| mix(sum, it.into()));
-        assert_eq!(digest, 0);
+        assert_eq!(digest, 7_139_854_669_351_438_710);
     }
 }

@@ -143,7 +143,8 @@ impl PacketUsers {
                 "packets are forwarded to at most {MOST_BACKENDS} backends"
             ));
         }
-        for (forwarding, listen) in &self.frontends {
+        // A frontend with no valid address has had its error.
+        for (forwarding, listen) in self.frontends.iter().filter(|(_, all)| !all.is_empty()) {
             let mut unserved = listen.clone();
             for Backend { name, address, .. } in backends {
                 let (ip, port) = match address {

@@ -70,13 +70,13 @@ async fn a_backend_hears_that_its_packets_are_too_big() {
     hub.connect("narrow", &far).await;
     hub.shell(
         "sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
-        ip address add 198.51.100.1/24 dev narrow; ip address add 2001:db8:1::1/64 dev narrow
+        ip address add 198.51.100.1/24 dev narrow; ip address add 2001:db8:1::1/64 dev narrow nodad
         ip route change 198.51.100.0/24 dev narrow mtu lock 1300
         ip route add 2001:db8:1::2 dev narrow mtu lock 1300",
     )
     .await;
     far.shell(
-        "ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8:1::2/64 dev eth0
+        "ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8:1::2/64 dev eth0 nodad
         ip route add default via 198.51.100.1; ip route add default via 2001:db8:1::1",
     )
     .await;

@@ -96,7 +96,7 @@ impl Lab {
         balancer
             .shell(&format!(
                 "sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
-            ip address add {v4}/32 dev eth0; ip address add {v6}/128 dev eth0 preferred_lft 0"
+            ip address add {v4}/32 dev eth0; ip address add {v6}/128 dev eth0 nodad preferred_lft 0"
             ))
             .await;
         let hosts = [
