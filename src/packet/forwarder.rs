@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::host::{self, Routes};
 use super::plan::{self, Forget, ServicePlan};
-use super::service::{Family, Service, ServiceId, Services};
+use super::service::{Family, Layer, Service, ServiceId, Services};
 use super::table::{self, Reader};
 use super::traffic::{IdleBackends, Published};
 use super::{conntrack, ruleset};
@@ -28,6 +28,9 @@ const IDLE_READINGS: u8 = 2;
 /// A process that is shutting down takes the lock for moments.
 const LOCK_ATTEMPTS: u32 = 10;
 const LOCK_PAUSE: Duration = Duration::from_millis(20);
+
+/// No interface has this index, so packets for a backend with no route are dropped.
+const NO_LINK: u32 = i32::MAX as u32;
 
 pub struct Forwarder {
     table: String,
@@ -114,7 +117,7 @@ impl Forwarder {
                 let (pool, address) = (config.pool(*pool), id.address);
                 for set in sets.iter().filter(|set| set.service.overlaps(id)) {
                     if set.table != self.table {
-                        let (family, table) = (id.family(), &set.table);
+                        let (family, table) = (set.service.layer(), &set.table);
                         return refuse(format!(
                             "another evenkeel's table has {address}; stop that one, or run `nft delete table {family} {table}`"
                         ));
@@ -256,6 +259,23 @@ impl Forwarder {
         }
         self.plans
             .retain(|id, plan| live.contains(id) || !plan.endpoints.is_empty());
+
+        let mut interfaces = None;
+        for ServicePlan { service, .. } in self
+            .plans
+            .values_mut()
+            .filter(|it| it.id.layer() == Layer::Ingress)
+        {
+            let link =
+                |(&tag, at): (_, &SocketAddr)| Ok((tag, routes.link(at.ip())?.unwrap_or(NO_LINK)));
+            service.links = service
+                .backends
+                .iter()
+                .map(link)
+                .collect::<io::Result<_>>()?;
+            service.interfaces = interfaces.take().map_or_else(host::interfaces, Ok)?;
+            interfaces = Some(service.interfaces.clone());
+        }
         Ok(())
     }
 

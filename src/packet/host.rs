@@ -1,10 +1,13 @@
 //! What the machine must provide. It is only read: no setting of the kernel is ever changed.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use netlink_packet_core::DefaultNla;
+use netlink_packet_core::{DefaultNla, parse_u32};
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use super::netlink::{self, Netlink, Request};
 use super::service::{Family, ServiceId, octets};
@@ -12,6 +15,7 @@ use crate::config::is_routable;
 
 const RTM_GETROUTE: u16 = 26;
 const RTA_DST: u16 = 1;
+const RTA_OIF: u16 = 4;
 const RTA_GATEWAY: u16 = 5;
 const RTA_VIA: u16 = 18;
 const RTN_UNICAST: u8 = 1;
@@ -48,9 +52,32 @@ pub fn conntrack_fault() -> Option<String> {
     })
 }
 
-/// Asks for routes. It opens its socket when first needed.
+/// The interfaces that have an address, by index. That leaves out the members of a bond. Those
+/// whose names `nft` could misread are left out too.
+pub fn interfaces() -> io::Result<BTreeMap<u32, String>> {
+    let is_plain = |name: &str| {
+        name.bytes()
+            .all(|it| it.is_ascii_alphanumeric() || b"-_.@+".contains(&it))
+    };
+    let found = getifaddrs()?.filter_map(|it| {
+        let has_ip = it
+            .address
+            .is_some_and(|it| it.as_sockaddr_in().is_some() || it.as_sockaddr_in6().is_some());
+        // An address may have a label, as in `eth0:1`.
+        let name = it.interface_name.split(':').next()?;
+        let is_wanted =
+            has_ip && is_plain(name) && !it.flags.contains(InterfaceFlags::IFF_LOOPBACK);
+        is_wanted.then(|| Some((if_nametoindex(name).ok()?, name.to_owned())))?
+    });
+    Ok(found.collect())
+}
+
+/// Asks for routes, each once. It opens its socket when first needed.
 #[derive(Default)]
-pub struct Routes(Option<Netlink>);
+pub struct Routes {
+    netlink: Option<Netlink>,
+    links: BTreeMap<IpAddr, Option<u32>>,
+}
 
 impl Routes {
     /// Why the service's packets cannot go to a backend of its IP version, and the cure.
@@ -61,7 +88,7 @@ impl Routes {
             return Ok(None);
         } else if backend.port() != id.address.port() {
             "has another port, and \"direct\" changes none; give it the frontend's, or use \"nat\""
-        } else if !self.is_neighbour(backend.ip())? {
+        } else if self.link(backend.ip())?.is_none() {
             "is not another machine on this one's link, as \"direct\" needs; put it on the same network, or use \"nat\""
         } else {
             return Ok(None);
@@ -69,9 +96,12 @@ impl Routes {
         Ok(Some(format!("{backend} {fault}")))
     }
 
-    /// Whether it is another machine, with no router between.
-    fn is_neighbour(&mut self, ip: IpAddr) -> io::Result<bool> {
-        let netlink = match &mut self.0 {
+    /// The index of the interface that leads to `ip`, if that is another machine with no router between.
+    pub fn link(&mut self, ip: IpAddr) -> io::Result<Option<u32>> {
+        if let Some(&known) = self.links.get(&ip) {
+            return Ok(known);
+        }
+        let netlink = match &mut self.netlink {
             Some(open) => open,
             none => none.insert(Netlink::open(netlink::ROUTE)?),
         };
@@ -84,12 +114,16 @@ impl Routes {
             header: &header,
             attributes,
         };
-        let mut is_neighbour = false;
+        let mut link = None;
         // An error means that there is no route.
         let answered = netlink.ask(request, |header, route| {
             let router = route.at(&[RTA_GATEWAY]).or(route.at(&[RTA_VIA]));
-            is_neighbour = header[RTM_TYPE] == RTN_UNICAST && router.is_none();
+            let is_neighbour = header[RTM_TYPE] == RTN_UNICAST && router.is_none();
+            link = route
+                .at(&[RTA_OIF])
+                .filter(|_| is_neighbour)
+                .and_then(|it| parse_u32(it.0).ok());
         });
-        Ok(answered.is_ok() && is_neighbour)
+        Ok(*self.links.entry(ip).or_insert(answered.ok().and(link)))
     }
 }

@@ -1,4 +1,4 @@
-//! What the table should hold. It has only numbers and addresses, so no user's text reaches `nft`.
+//! What the table should hold. Nothing in it is named by the configuration, so no user's text reaches `nft`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -18,7 +18,6 @@ pub const CLOSED_SECONDS: u64 = 60;
 
 pub type Services = BTreeMap<ServiceId, Service>;
 
-/// An instance has one table for each IP version, under one name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     V4,
@@ -51,6 +50,36 @@ impl fmt::Display for Family {
     }
 }
 
+/// The nftables families in which an instance may have a table. They all have one name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    Ip(Family),
+    /// As packets leave the driver. Forwarding from here costs half as much, as nothing is copied or
+    /// routed. But fragments are not yet reassembled, so it suits only TCP.
+    Ingress,
+}
+
+impl Layer {
+    pub const ALL: [Layer; 3] = [Layer::Ip(Family::V4), Layer::Ip(Family::V6), Layer::Ingress];
+
+    /// Linux's `NFPROTO_*`.
+    pub fn number(self) -> u8 {
+        match self {
+            Layer::Ip(family) => family.number(),
+            Layer::Ingress => 5,
+        }
+    }
+}
+
+impl fmt::Display for Layer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Layer::Ip(family) => family.fmt(f),
+            Layer::Ingress => f.write_str("netdev"),
+        }
+    }
+}
+
 /// One address of one frontend. It starts the name of each of its chains and sets, as in
 /// `nat_tcp_c000020a_5432_slots`, so their state is kept whatever the frontend is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,6 +92,13 @@ pub struct ServiceId {
 impl ServiceId {
     pub fn family(self) -> Family {
         Family::of(self.address.ip())
+    }
+
+    pub fn layer(self) -> Layer {
+        match self.is_tcp() && !self.is_nat() {
+            true => Layer::Ingress,
+            false => Layer::Ip(self.family()),
+        }
     }
 
     pub fn is_nat(self) -> bool {
@@ -166,6 +202,10 @@ pub struct Service {
     pub new_flows: Option<NewFlows>,
     /// Every backend that a flow may be on.
     pub backends: BTreeMap<Tag, SocketAddr>,
+    /// At [`Layer::Ingress`]: the index of the interface that leads to each of them.
+    pub links: BTreeMap<Tag, u32>,
+    /// At [`Layer::Ingress`]: the interfaces on which packets may arrive, by index.
+    pub interfaces: BTreeMap<u32, String>,
     /// Those that take new flows.
     pub usable: BTreeSet<Tag>,
     /// `None` if it is not known what the kernel has.

@@ -189,7 +189,7 @@ impl Reader<'_> {
             text(TABLE, self.table.into()),
             text(NAME, format!("{id}_{name}")),
         ];
-        let (dump, header) = (only.is_none(), &[id.family().number(), 0, 0, 0]);
+        let (dump, header) = (only.is_none(), &[id.layer().number(), 0, 0, 0]);
         attributes.extend(only);
         let request = Request {
             kind,
@@ -256,6 +256,10 @@ impl Reader<'_> {
                 "flows" => service.flows = limits,
                 "usable" => self.elements((id, "usable"), None, |it| {
                     service.usable.extend(Tag::from_kernel(it.key()))
+                })?,
+                "links" => self.elements((id, "links"), None, |it| {
+                    let link = it.value().try_into().ok().map(u32::from_ne_bytes);
+                    service.links.extend(Tag::from_kernel(it.key()).zip(link));
                 })?,
                 "backends" => self.elements((id, "backends"), None, |it| {
                     service

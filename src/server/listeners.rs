@@ -68,6 +68,7 @@ impl Binding {
 /// The bindings that `config` calls for. Groups in `held` are kept wherever the address stays,
 /// whoever its owner now is, and are not disturbed if some other address cannot be bound.
 pub fn bind(config: &Config, held: &[Binding], workers: usize) -> Result<Vec<Binding>, Error> {
+    refuse_takeover(config, held)?;
     let proxies = config
         .frontends
         .iter()
@@ -107,6 +108,23 @@ pub fn bind(config: &Config, held: &[Binding], workers: usize) -> Result<Vec<Bin
         });
     }
     Ok(bindings)
+}
+
+/// `direct` cannot tell a proxied connection from one that began on another instance.
+fn refuse_takeover(config: &Config, held: &[Binding]) -> Result<(), Error> {
+    let direct = config
+        .frontends
+        .iter()
+        .filter(|it| (it.forwarding, it.protocol) == (Forwarding::Direct, Protocol::Tcp));
+    for at in direct.flat_map(|it| it.packet_addresses()) {
+        let is_proxied = |it: &Binding| {
+            it.group.transport == Transport::Tcp && it.group.listen.overlaps(Listen::At(at))
+        };
+        if held.iter().any(is_proxied) {
+            return Err(format!("\"direct\" would take the proxied connections of {at}; stop evenkeel with SIGTERM, and start it again").into());
+        }
+    }
+    Ok(())
 }
 
 fn open(listen: Listen, transport: Transport, held: &[Binding]) -> io::Result<Group> {

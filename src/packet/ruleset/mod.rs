@@ -11,19 +11,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::SocketAddr;
 
-use super::service::{COUNTERS, Family, Service, ServiceId, Services, Tag};
+use super::service::{COUNTERS, Family, Layer, Service, ServiceId, Services, Tag};
 use client::quotes_reply_of;
 use rules::{OPENING_SECONDS, Rules, sets};
 
 /// The script that turns `old` into `new`. It is empty if they are the same.
 pub fn render(table: &str, old: &Services, new: &Services) -> String {
     let mut text = String::new();
-    for family in Family::ALL {
+    for layer in Layer::ALL {
         let [old, new] = [old, new].map(|all| {
-            let of_family = all.iter().filter(|(id, _)| id.family() == family);
-            BTreeMap::from_iter(of_family.map(|(id, service)| (*id, service)))
+            let here = all.iter().filter(|(id, _)| id.layer() == layer);
+            BTreeMap::from_iter(here.map(|(id, service)| (*id, service)))
         });
-        let table = format!("{family} {table}");
+        let table = format!("{layer} {table}");
         if old == new {
             continue;
         }
@@ -39,7 +39,10 @@ pub fn render(table: &str, old: &Services, new: &Services) -> String {
         for (&id, service) in new.iter().filter(|(id, it)| old.get(id) != Some(it)) {
             script.service(id, old.get(&id).copied(), service);
         }
-        script.hooks(family, &old, &new);
+        match layer {
+            Layer::Ip(_) => script.hooks(&old, &new),
+            Layer::Ingress => script.ingress_hooks(&new),
+        }
         for (&id, service) in old.iter().filter(|(id, _)| !new.contains_key(id)) {
             script.delete_service(id, service);
         }
@@ -148,6 +151,21 @@ impl Script<'_> {
             added.map(|(tag, at)| format!("{tag} : {}", target(at))),
         );
 
+        let [before, after] = [old, new].map(|it| BTreeSet::from_iter(&it.links));
+        let set = format!("{id}_links");
+        self.elements(
+            "delete",
+            &set,
+            before.difference(&after).map(|(tag, _)| tag.to_string()),
+        );
+        self.elements(
+            "add",
+            &set,
+            after
+                .difference(&before)
+                .map(|(tag, link)| format!("{tag} : {link}")),
+        );
+
         let kept = BTreeSet::from_iter(new.backends.values());
         let removed = gone.filter(|(_, at)| !kept.contains(at));
         for name in COUNTERS {
@@ -186,34 +204,45 @@ impl Script<'_> {
         );
     }
 
+    /// The chain of an interface that has gone is left to the kernel.
+    fn ingress_hooks(&mut self, services: &Listed) {
+        let (direct, too_big) = direct_dispatch(services);
+        for (name, rules) in [("direct_too_big", too_big), ("direct", direct)] {
+            self.say("add chain", name);
+            self.fill_chain(name, &rules);
+        }
+        // A tagged frame comes again, on its VLAN's interface. A switch floods frames for other machines.
+        let rules = [
+            "ether type { 8021q, 8021ad } accept",
+            "meta pkttype host goto direct",
+        ]
+        .map(String::from);
+        for (index, name) in services.values().take(1).flat_map(|it| &it.interfaces) {
+            let hook = format!("type filter hook ingress device \"{name}\" priority 100;");
+            self.say("add chain", format!("ingress_{index} {{ {hook} }}"));
+            self.fill_chain(&format!("ingress_{index}"), &rules);
+        }
+    }
+
     /// A mode's hooks exist only while it has a service, as those of `nat` turn conntrack on.
-    fn hooks(&mut self, ip: Family, old: &Listed, new: &Listed) {
-        let [mut dnat, mut snat, mut direct, mut too_big] = [(); 4].map(|()| Vec::new());
+    fn hooks(&mut self, old: &Listed, new: &Listed) {
+        let [mut dnat, mut snat] = [(); 2].map(|()| Vec::new());
         // A packet from this machine to itself passes both hooks that count.
         let count = vec!["ct status dnat iiftype != loopback goto nat_count".to_owned()];
         let mut services = Vec::new();
-        for (id, service) in new {
-            let (protocol, address, port) = (id.protocol, id.address.ip(), id.address.port());
-            let jump = format!("{ip} daddr {address} {protocol} dport {port} jump {id}_in");
-            if id.is_nat() {
-                let flow = format!(
-                    "meta l4proto {protocol} ct original {ip} daddr {address} ct original proto-dst {port}"
-                );
-                dnat.push(jump);
-                services.push(format!("{flow} goto {id}_count"));
-                if service.new_flows.as_ref().is_some_and(|it| it.masquerade) {
-                    snat.push(format!("ct status dnat {flow} masquerade"));
-                }
-            } else {
-                direct.push(jump);
-                too_big.push(format!("{} jump {id}_too_big", quotes_reply_of(*id)));
+        for (id, service) in new.iter().filter(|(id, _)| id.is_nat()) {
+            let (ip, protocol, address, port) =
+                (id.family(), id.protocol, id.address.ip(), id.address.port());
+            let flow = format!(
+                "meta l4proto {protocol} ct original {ip} daddr {address} ct original proto-dst {port}"
+            );
+            dnat.push(enter(*id));
+            services.push(format!("{flow} goto {id}_count"));
+            if service.new_flows.as_ref().is_some_and(|it| it.masquerade) {
+                snat.push(format!("ct status dnat {flow} masquerade"));
             }
         }
-        let is_too_big = ip.choose(
-            "icmp type destination-unreachable icmp code frag-needed",
-            "icmpv6 type packet-too-big",
-        );
-        direct.push(format!("{is_too_big} goto direct_too_big"));
+        let (direct, too_big) = direct_dispatch(new);
         let count_local = vec!["ct status dnat goto nat_count".to_owned()];
         let hook = |kind, hook, priority: i32| {
             format!("{{ type {kind} hook {hook} priority {priority}; }}")
@@ -283,6 +312,34 @@ impl Script<'_> {
             self.say("delete counter", format!("{id}_{name}"));
         }
     }
+}
+
+fn enter(id: ServiceId) -> String {
+    let (ip, protocol, address, port) =
+        (id.family(), id.protocol, id.address.ip(), id.address.port());
+    format!("{ip} daddr {address} {protocol} dport {port} jump {id}_in")
+}
+
+/// The rules that find a packet's `direct` service, and those of `direct_too_big`.
+fn direct_dispatch(services: &Listed) -> (Vec<String>, Vec<String>) {
+    let ids = services.keys().copied().filter(|id| !id.is_nat());
+    let families = Family::ALL
+        .into_iter()
+        .filter(|&it| ids.clone().any(|id| id.family() == it));
+    let icmp = families.map(|family| {
+        let is_too_big = family.choose(
+            "icmp type destination-unreachable icmp code frag-needed",
+            "icmpv6 type packet-too-big",
+        );
+        format!("{is_too_big} goto direct_too_big")
+    });
+    let too_big = ids
+        .clone()
+        .map(|id| format!("{} jump {id}_too_big", quotes_reply_of(id)));
+    (
+        ids.clone().map(enter).chain(icmp).collect(),
+        too_big.collect(),
+    )
 }
 
 #[cfg(test)]

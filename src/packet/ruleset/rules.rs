@@ -4,7 +4,7 @@
 //! a full set, ends its rule, and the next rule is tried.
 
 use super::client::Client;
-use crate::packet::service::{CLOSED_SECONDS, Family, NewFlows, Service, ServiceId, Spread};
+use crate::packet::service::{CLOSED_SECONDS, Family, Layer, NewFlows, Service, ServiceId, Spread};
 
 /// How long a TCP flow is kept on its first packet alone, which may be forged or never answered.
 pub const OPENING_SECONDS: u64 = 10;
@@ -56,6 +56,9 @@ pub fn sets(id: ServiceId, service: &Service) -> Vec<(&'static str, &'static str
         sets.push(("map", "flows", timed(&kind, size)));
         sets.push(("map", "closed", timed(&kind, size * CLOSED_PER_OPEN)));
         sets.push(("set", "flows_full", full()));
+    }
+    if id.layer() == Layer::Ingress {
+        sets.push(("map", "links", "type classid : iface_index".to_owned()));
     }
     sets
 }
@@ -250,11 +253,18 @@ impl Rules<'_> {
         )
     }
 
-    /// `direct`. The kernel sends a copy to the backend's link address, which it resolves and keeps
+    /// `direct`. The kernel sends the packet to the backend's link address, which it resolves and keeps
     /// current. The chain returns only if the tag is void.
     fn send(&self) -> Vec<String> {
-        let (id, count) = (self.id, self.count("received", NUMBER));
-        vec![format!("dup to {TAG} map @{id}_backends {count} drop")]
+        let (id, ip, count) = (self.id, self.ip, self.count("received", NUMBER));
+        let backend = format!("{TAG} map @{id}_backends");
+        match id.layer() {
+            Layer::Ip(_) => vec![format!("dup to {backend} {count} drop")],
+            Layer::Ingress => vec![
+                count,
+                format!("fwd {ip} to {backend} device {TAG} map @{id}_links"),
+            ],
+        }
     }
 
     /// A flow that finds the table full goes by the hash, as its later packets will.
@@ -277,12 +287,14 @@ impl Rules<'_> {
     fn follow_tcp(&self) -> [(&'static str, Vec<String>); 4] {
         let (id, known) = (self.id, self.look_up("flows"));
         let ends = "tcp flags & (fin | rst) != 0";
+        let open = self.follow("flows", self.service.flows.idle_seconds);
         let packets = vec![
+            format!("tcp flags & (syn | fin | rst) == 0 {open}"),
             format!("tcp flags & (syn | ack) == syn goto {id}_syn"),
+            "tcp flags & syn != 0 drop".into(),
             format!("{ends} {known} {} jump {id}_close", self.delete("flows")),
-            self.follow("flows", self.service.flows.idle_seconds),
             self.follow("closed", CLOSED_SECONDS),
-            // Still here and known, so `close_on_down` has cut it.
+            // Its tag is void, so `close_on_down` has cut it.
             format!("{known} {} reject with tcp reset", self.delete("flows")),
             format!("goto {id}_missing"),
         ];
@@ -319,8 +331,6 @@ impl Rules<'_> {
     fn missing(&self, new: &NewFlows) -> Vec<String> {
         let id = self.id;
         vec![
-            // This machine was proxying it before a reload.
-            "socket wildcard 0 return".into(),
             format!("jump {id}_admit"),
             format!(
                 "{} jump {id}_adopt",

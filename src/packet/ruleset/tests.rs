@@ -41,7 +41,7 @@ fn services(id: ServiceId, slots: &[u16]) -> Services {
 fn a_script_names_only_its_own_table_and_no_users_text() {
     for id in every_kind() {
         let (none, some) = (Services::new(), services(id, &[1, 2]));
-        let (created, table) = (render("own", &none, &some), format!(" {} own", id.family()));
+        let (created, table) = (render("own", &none, &some), format!(" {} own", id.layer()));
         assert!(
             created.lines().all(|line| line.contains(&table)),
             "{created}"
@@ -81,7 +81,7 @@ fn a_change_keeps_what_the_kernel_has_filled_and_sends_only_the_slots_that_diffe
             .iter()
             .any(|harmless| line.starts_with(harmless))
         });
-        let prefix = format!(" {} own {id}_", id.family());
+        let prefix = format!(" {} own {id}_", id.layer());
         let edits = edits
             .filter(|it| !it.contains("_backends { 3:0 : "))
             .map(|it| it.replace(&prefix, " "));

@@ -87,7 +87,10 @@ async fn sessions_survive_everything(mode: &str) {
     let restarted = lab.start(file("b", 12, "")).await;
     all_survive().await;
     assert_eq!(next_backends(service()[0], 3).await, "bbb");
-    assert_eq!(lab.ruleset().await.matches("table ").count(), 2);
+    assert_eq!(
+        lab.ruleset().await.matches("table ").count(),
+        if mode == "nat" { 2 } else { 1 }
+    );
     eventually_eq("the flows", [1, 1000], async || {
         let status = status(&restarted).await;
         [0, 1].map(|it| {
@@ -173,25 +176,24 @@ async fn an_instance_that_starts_while_another_drains_keeps_the_table() {
 
 #[tokio::test]
 async fn a_reload_between_proxying_and_forwarding_moves_no_connection() {
-    for mode in MODES {
-        let Some(lab) = Lab::new().await else { return };
-        let proxy = lab.start(File::new("proxy", "tcp", "a")).await;
-        assert_eq!(lab.ruleset().await, "");
-        let mut connections = Connection::many(2).await;
-        proxy.reload(File::new(mode, "tcp", "b")).await;
+    let Some(lab) = Lab::new().await else { return };
+    let proxy = lab.start(File::new("proxy", "tcp", "a")).await;
+    let mut connections = Connection::many(2).await;
+    proxy.folder.write_config(File::new("direct", "tcp", "b"));
+    assert_has(
+        &proxy.cli(&["reload"]).await.text(),
+        "would take the proxied connections",
+    );
+    assert_eq!(lab.ruleset().await, "");
+    for (mode, backend) in [("nat", "b"), ("proxy", "c")] {
+        proxy.reload(File::new(mode, "tcp", backend)).await;
         connections.extend(Connection::many(2).await);
         echo(&mut connections).await;
-        proxy.reload(File::new("proxy", "tcp", "c")).await;
-        connections.extend(Connection::many(2).await);
-        echo(&mut connections).await;
-        assert_eq!(
-            String::from_iter(connections.iter().map(|it| it.backend)),
-            "aabbcc"
-        );
-        // `direct` remembers closed flows for a minute.
-        if mode == "nat" {
-            drop(connections);
-            eventually_eq("the table's end", "", async || lab.ruleset().await).await;
-        }
     }
+    assert_eq!(
+        String::from_iter(connections.iter().map(|it| it.backend)),
+        "aabbcc"
+    );
+    drop(connections);
+    eventually_eq("the table's end", "", async || lab.ruleset().await).await;
 }
