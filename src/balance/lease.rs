@@ -40,6 +40,7 @@ pub struct Lease {
     /// Whether the backend's outcomes include it yet.
     is_counted: bool,
     feeds_p95: bool,
+    is_on_ring: bool,
     stickiness: Stickiness,
     kind: LeaseKind,
     tracks: Tracks,
@@ -101,6 +102,7 @@ impl Lease {
             is_first_attempt: true,
             is_counted: false,
             feeds_p95: settings.retry.hedge == Some(Hedge::AfterP95),
+            is_on_ring: settings.algorithm.has_ring(),
             stickiness: Stickiness::Nothing,
             kind,
             tracks,
@@ -194,6 +196,8 @@ impl Lease {
         use Reason::*;
         let given_up = matches!(failure.reason, ResponseTimeout | Deadline | ClientGone);
         let unanswered = self.outcome == Outcome::Unknown;
+        let is_same_key =
+            (self.bound_by).is_some_and(|key| self.backend.outcomes.failed_lately(key));
         if given_up && unanswered && !elapsed.is_zero() {
             self.record_silence(elapsed, now);
             if let Some((priority, pool)) = self.queued.zip(self.backend.shared.pool_with_waiters())
@@ -207,7 +211,9 @@ impl Lease {
         let Some(mut fault) = self.fault(failure.to_string(), elapsed, now) else {
             return;
         };
-        if failure.reason == BackendClosed && !self.backend.is_new_loss(self.serial) {
+        // Requests in flight together may have shared a connection, or one key's own trouble.
+        let may_share_cause = failure.reason == BackendClosed || (given_up && is_same_key);
+        if may_share_cause && !self.backend.is_new_loss(self.serial) {
             fault.run -= 1;
         }
         // A refused connection harms no request, since it is always tried again.
@@ -259,9 +265,9 @@ impl Lease {
         release(backend, || backend.has_adaptive_limit(), count);
     }
 
-    /// One key or one sticky client may well get nothing but 5xx, from whichever backend has it.
+    /// A range of a ring's keys may well get nothing but 5xx, from whichever backend has it.
     fn count_error_status(&self) {
-        if self.is_first_attempt && self.bound_by.is_none() {
+        if self.is_first_attempt && !(self.is_on_ring && self.bound_by.is_some()) {
             self.backend.outcomes.count_error(self.key());
         }
     }

@@ -6,6 +6,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::balance::backend::outcomes::{Counts, was_queueing};
 use crate::time::Time;
 
@@ -25,6 +27,10 @@ const SIGNIFICANCE: f64 = 5.0;
 const DOUBTFUL_WAIT: (f64, f64) = (10.0, 4.0);
 /// A queue that outgrows a patience of fewer seconds does so between two looks.
 const UNSEEN_QUEUE: f64 = 0.1;
+/// Replies still come if the last was within this many seconds.
+const STILL_REPLYING: f64 = 1.0;
+/// An attempt that outlasts this many patiences is no part of a backlog.
+const OUTLASTS_BACKLOG: f64 = 2.0;
 /// Limits get this many times the expected time to drain the backends, up to this many seconds.
 const DRAIN_MARGIN: f64 = 4.0;
 const LONGEST_DRAIN: f64 = 30.0;
@@ -50,7 +56,7 @@ pub enum Action {
     Lift(&'static str),
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Span {
     counts: Counts,
     turned_away: u64,
@@ -79,6 +85,7 @@ impl Span {
 }
 
 /// The state of limits that are in force. Times are in seconds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Limiting {
     /// By how much the time with an empty queue exceeds that with waiters, since one was turned away.
     calm: f64,
@@ -89,11 +96,16 @@ struct Limiting {
     drain: f64,
 }
 
-#[derive(Default)]
+/// What is not skipped passes to the binary that replaces this one.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CollapseGuard {
+    #[serde(skip)]
     observed: Option<Time>,
+    #[serde(skip)]
     period: Span,
     /// The periods in a row that look like a collapse.
+    #[serde(skip)]
     collapse: Span,
     silent_share: f64,
     unhealthy_seconds: f64,
@@ -105,8 +117,10 @@ pub struct CollapseGuard {
     /// Of the latest replies and the latest silences, in seconds.
     latency: f64,
     patience: f64,
+    seconds_since_reply: f64,
     limiting: Option<Limiting>,
     /// When limits were last lifted, and the seconds of calm that those needed.
+    #[serde(skip)]
     lifted: Option<(Time, f64)>,
     calm_needed: f64,
     /// Whether the limits are in force because of a collapse.
@@ -122,7 +136,13 @@ impl CollapseGuard {
             .map_or(Duration::ZERO, |then| now.since(then));
         let seconds = elapsed.as_secs_f64();
         self.latency = seen.counts.latency().unwrap_or(self.latency);
-        self.patience = seen.counts.patience().unwrap_or(self.patience);
+        self.seconds_since_reply = match seen.counts.timed {
+            0 => self.seconds_since_reply + seconds,
+            _ => 0.0,
+        };
+        if !self.is_engaged {
+            self.patience = seen.counts.patience().unwrap_or(self.patience);
+        }
         self.period.extend(seen.counts, seen.turned_away, seconds);
         let is_over =
             self.period.seconds >= SHORTEST_PERIOD && self.period.requests() >= FEWEST_REQUESTS;
@@ -151,6 +171,11 @@ impl CollapseGuard {
         (self.limiting, self.is_engaged) = (None, false);
         self.lifted = Some((now, self.calm_needed));
         Some(Action::Lift(reason))
+    }
+
+    /// While engaged: the seconds after which an attempt must be a long poll or an upload.
+    pub fn longest_wait(&self) -> Option<f64> {
+        (self.is_engaged).then(|| OUTLASTS_BACKLOG * self.patience.max(self.latency))
     }
 
     fn detect(&mut self, period: Span) -> Option<Limiting> {
@@ -202,17 +227,15 @@ impl CollapseGuard {
         }
         let queued = was_queueing(self.latency, patience) || patience < UNSEEN_QUEUE;
         let has_lasted = span.seconds >= scaled(DOUBTFUL_WAIT, patience);
-        let may_be_overload = match span.timely_rate() < self.best_timely / 10.0 {
+        let have_slowed = (self.healthy_latency).is_some_and(|it| self.latency >= 2.0 * it);
+        let have_stopped = span.timely_rate() < self.best_timely / 10.0
+            && (have_slowed || self.seconds_since_reply >= STILL_REPLYING);
+        let may_be_overload = match have_stopped {
             // Backends that hang, or hold requests on purpose, are not helped by a limit. But a
             // pause can leave a backlog that never clears, so in the end it is tried.
             true => queued || has_lasted,
             // If the replies that still come are as quick as ever, it is the clients that changed.
-            false => {
-                queued
-                    && self
-                        .healthy_latency
-                        .is_some_and(|healthy| self.latency >= 2.0 * healthy)
-            }
+            false => queued && have_slowed,
         };
         if span.request_rate() <= self.best_requests / 2.0 || !may_be_overload {
             if has_lasted {

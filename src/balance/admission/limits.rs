@@ -39,6 +39,22 @@ impl Limits {
         hold_peers(backends);
     }
 
+    pub fn save(&self) -> CollapseGuard {
+        self.guard.clone()
+    }
+
+    pub fn restore(
+        &mut self,
+        guard: CollapseGuard,
+        shared: &PoolShared,
+        backends: &[Arc<Backend>],
+    ) {
+        if self.is_guarded() {
+            self.guard = guard;
+            self.apply(shared, backends);
+        }
+    }
+
     fn is_guarded(&self) -> bool {
         matches!(
             self.max_active,
@@ -57,7 +73,7 @@ impl Limits {
         backends.iter().for_each(|it| it.limit_by(max_active));
     }
 
-    /// Returns true if limits were lifted, so that waiters may go.
+    /// Returns true if limits were lifted or raised, so that waiters may go.
     pub fn observe(
         &mut self,
         pool: &str,
@@ -72,7 +88,12 @@ impl Limits {
         let is_limited = shared.adaptive.load(Relaxed) && hold_peers(backends);
         let was_engaged = self.guard.is_engaged;
         match self.guard.observe(seen, is_limited, now) {
-            None => false,
+            None => self.guard.longest_wait().is_some_and(|seconds| {
+                let excuse = |backend: &Arc<Backend>| {
+                    backend.adapt(|it| it.excuse_lingering(backend.unanswered(), seconds, now))
+                };
+                backends.iter().map(excuse).filter(|&rose| rose).count() > 0
+            }),
             Some(Action::Limit { capacity }) => {
                 let cause = "most requests are given up on, and timely replies have halved";
                 tracing::warn!(%pool, cause, "pool has collapsed: limiting its work");

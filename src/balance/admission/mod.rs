@@ -25,6 +25,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use smallvec::SmallVec;
 
+pub use self::guard::CollapseGuard;
 use self::guard::Observation;
 use self::limits::Limits;
 use self::queue::{Queue, Waiter, WaiterId};
@@ -129,6 +130,14 @@ impl AdmissionControl {
         self.limits
             .lock()
             .configure(settings, &self.shared, backends);
+    }
+
+    pub fn save(&self) -> CollapseGuard {
+        self.limits.lock().save()
+    }
+
+    pub fn restore(&self, guard: CollapseGuard, backends: &[Arc<Backend>]) {
+        self.limits.lock().restore(guard, &self.shared, backends);
     }
 
     /// Shows the collapse guard the pool's latest outcomes. Returns whether it is engaged.

@@ -8,6 +8,8 @@
 //! The baseline is the least mean seen. It rises only when a cut has shown that the latency did
 //! not come from the load.
 
+use crate::time::Time;
+
 /// A backend with no more than this in flight is not tested, and none is held to less untested.
 const UNTESTED: u32 = 8;
 /// Replies that began among no more than this many met little queue.
@@ -75,6 +77,10 @@ pub struct AdaptiveLimit {
     last_mean: f64,
     /// Where the present run of cuts began.
     before_cuts: Option<Measure>,
+    /// Long polls and uploads, which the limit leaves out.
+    lingering: u32,
+    /// Since when it has been at its limit with no sample.
+    full_since: Option<Time>,
 }
 
 #[derive(Default)]
@@ -152,7 +158,18 @@ impl AdaptiveLimit {
     }
 
     pub fn limit(&self) -> Option<u32> {
-        (!matches!(self.phase, Phase::Unlimited | Phase::Suspect)).then(|| self.limit.ceil() as u32)
+        (!matches!(self.phase, Phase::Unlimited | Phase::Suspect))
+            .then(|| self.limit.ceil() as u32 + self.lingering)
+    }
+
+    /// Leaves the `unanswered` attempts out of the limit once they have filled it for `seconds`.
+    pub fn excuse_lingering(&mut self, unanswered: u32, seconds: f64, now: Time) {
+        self.lingering = self.lingering.min(unanswered);
+        if self.limit().is_none_or(|limit| unanswered < limit) {
+            self.full_since = None;
+        } else if now.since(*self.full_since.get_or_insert(now)).as_secs_f64() > seconds {
+            (self.lingering, self.full_since) = (unanswered, None);
+        }
     }
 
     /// Whether it has a limit that is more than a test.
@@ -167,6 +184,7 @@ impl AdaptiveLimit {
     }
 
     pub fn lift(&mut self) {
+        self.lingering = 0;
         self.enter(Phase::Unlimited, 0);
     }
 
@@ -176,7 +194,10 @@ impl AdaptiveLimit {
     }
 
     /// `unanswered` is the attempts that have no reply now.
-    pub fn record(&mut self, sample: Sample, unanswered: u32) {
+    pub fn record(&mut self, mut sample: Sample, unanswered: u32) {
+        sample.concurrency = sample.concurrency.saturating_sub(self.lingering).max(1);
+        let unanswered = unanswered.saturating_sub(self.lingering);
+        self.full_since = None;
         if sample.answered
             && sample.concurrency <= LIGHT_LOAD
             && !matches!(self.phase, Phase::Draining(_))

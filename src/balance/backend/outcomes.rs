@@ -23,6 +23,10 @@ pub struct Outcomes {
     silent: AtomicU32,
     silent_micros: AtomicU64,
     failed_keys: AtomicU64,
+    repeated_errors: AtomicU32,
+    repeated_silences: AtomicU32,
+    /// The last three different keys that failed, a byte each. A race loses one, which is harmless.
+    recent_keys: AtomicU32,
 }
 
 /// The outcomes of some span of time.
@@ -38,6 +42,9 @@ pub struct Counts {
     pub silent: u64,
     /// One bit for each key among the errors and silences, of 64 that keys hash to.
     pub failed_keys: u64,
+    /// Those of `errors`, and of `silent`, whose key had [failed lately](Outcomes::failed_lately).
+    pub repeated_errors: u64,
+    pub repeated_silences: u64,
     log_latencies: u64,
     silent_micros: u64,
 }
@@ -74,14 +81,29 @@ impl Outcomes {
 
     pub fn count_error(&self, key: u8) {
         self.errors.fetch_add(1, Relaxed);
-        self.failed_keys.fetch_or(1 << (key % 64), Relaxed);
+        self.count_key(key, &self.repeated_errors);
     }
 
     pub fn count_silence(&self, key: u8, waited: Duration) {
         self.silent.fetch_add(1, Relaxed);
         self.silent_micros
             .fetch_add(waited.as_micros() as u64, Relaxed);
+        self.count_key(key, &self.repeated_silences);
+    }
+
+    fn count_key(&self, key: u8, repeats: &AtomicU32) {
         self.failed_keys.fetch_or(1 << (key % 64), Relaxed);
+        if self.failed_lately(key) {
+            repeats.fetch_add(1, Relaxed);
+        } else {
+            let recent = self.recent_keys.load(Relaxed) << 8 | u32::from(key);
+            self.recent_keys.store(recent, Relaxed);
+        }
+    }
+
+    /// Whether `key` is among the last three that failed.
+    pub fn failed_lately(&self, key: u8) -> bool {
+        self.recent_keys.load(Relaxed).to_le_bytes()[..3].contains(&key)
     }
 
     /// What has been counted since the last call, if any attempt has. For one caller at a time.
@@ -102,6 +124,8 @@ impl Outcomes {
             errors: self.errors.swap(0, Relaxed).into(),
             silent: self.silent.swap(0, Relaxed).into(),
             failed_keys: self.failed_keys.swap(0, Relaxed),
+            repeated_errors: self.repeated_errors.swap(0, Relaxed).into(),
+            repeated_silences: self.repeated_silences.swap(0, Relaxed).into(),
             log_latencies: new_timed >> 32,
             silent_micros: self.silent_micros.swap(0, Relaxed),
         })
@@ -134,6 +158,8 @@ impl AddAssign for Counts {
         self.errors += more.errors;
         self.silent += more.silent;
         self.failed_keys |= more.failed_keys;
+        self.repeated_errors += more.repeated_errors;
+        self.repeated_silences += more.repeated_silences;
         self.log_latencies += more.log_latencies;
         self.silent_micros = self.silent_micros.saturating_add(more.silent_micros);
     }

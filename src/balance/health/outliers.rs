@@ -37,6 +37,8 @@ const SLOW: f64 = 2.5;
 const SLOW_SECONDS: f64 = 0.005;
 /// Backends may differ by this factor in latency, by design.
 const NORMAL_SPREAD: f64 = 2.0;
+/// A backend that hangs with its latency under this many times the usual had no queue.
+const SLOWED_DOWN: f64 = 1.5;
 /// Peers have room to spare if clients wait this many times their latency.
 const IDLE_PEERS: f64 = 20.0;
 /// A backend's latency so far weighs as much as this many new replies.
@@ -58,6 +60,15 @@ impl Share {
         Share {
             bad: bad.min(all) as f64,
             all: all as f64,
+        }
+    }
+
+    /// Leaves out repeated failures, so that a few busy keys cannot outweigh all the others.
+    fn without(self, repeats: u64) -> Share {
+        let repeats = self.bad.min(repeats as f64);
+        Share {
+            bad: self.bad - repeats,
+            all: self.all - repeats,
         }
     }
 
@@ -253,11 +264,13 @@ impl Record {
             errors,
             silent,
             slow,
+            repeated_errors,
+            repeated_silences,
             ..
         } = self.round;
         let shares = [
-            Share::new(errors, attempts),
-            Share::new(silent, attempts),
+            Share::new(errors, attempts).without(repeated_errors),
+            Share::new(silent, attempts).without(repeated_silences),
             Share::new(slow, timed),
         ];
         for (symptom, share) in self.symptoms.iter_mut().zip(shares) {
@@ -279,14 +292,16 @@ impl Record {
     fn verdict(&mut self, settings: &config::Pool, usual: Option<f64>) -> Option<Outlier> {
         if let Some(patience) = self.round.patience() {
             // One that is merely overloaded would pass its load on, which only idle peers can bear.
-            let is_overloaded = was_queueing(self.last_latency, patience);
+            let is_overloaded = was_queueing(self.last_latency, patience)
+                && usual.is_none_or(|usual| self.last_latency >= SLOWED_DOWN * usual);
             let spread = if is_overloaded {
                 IDLE_PEERS
             } else {
                 NORMAL_SPREAD
             };
             let was_hasty = usual.is_some_and(|usual| patience < spread * usual);
-            let is_slow_shard = has_ring(settings) && (self.round.timed > 0 || is_overloaded);
+            let is_slow_shard =
+                settings.algorithm.has_ring() && (self.round.timed > 0 || is_overloaded);
             if was_hasty || is_slow_shard {
                 self.symptoms[SILENCE].score = 0.0;
             }
@@ -348,13 +363,6 @@ fn usual_latency(records: &[&mut Record]) -> Option<f64> {
     let mut latencies: Vec<_> = sound.filter_map(|it| it.latency).collect();
     let middle = latencies.len().checked_sub(1)? / 2;
     Some(*latencies.select_nth_unstable_by(middle, f64::total_cmp).1)
-}
-
-fn has_ring(settings: &config::Pool) -> bool {
-    matches!(
-        settings.algorithm,
-        Algorithm::IpHash | Algorithm::ConsistentHash
-    )
 }
 
 /// `least_latency` weighs it by itself, and the others promise shares or owners.

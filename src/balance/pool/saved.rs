@@ -1,4 +1,4 @@
-//! What a pool hands to the binary that replaces this one: verdicts, drains and the sticky table.
+//! What a pool hands to the binary that replaces this one: verdicts, drains, limits and the sticky table.
 //!
 //! Times are ages, since the two processes need not share a clock. A later release may add fields
 //! that have a default; any other change takes a new [`VERSION`].
@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Pool;
+use crate::balance::admission::CollapseGuard;
 use crate::balance::backend::health::{Breaker, EjectedFor, Probed};
 use crate::balance::backend::member::NameHash;
 use crate::balance::selection::sticky::{StickyEntry, table_rules};
@@ -27,6 +28,7 @@ pub struct Saved {
     drained_by_file: BTreeSet<String>,
     /// A key's hash, its backend, and the milliseconds since its last use.
     sticky: Vec<(u64, NameHash, u64)>,
+    guard: CollapseGuard,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -54,6 +56,7 @@ impl Pool {
             version: VERSION,
             drained_by_hand: self.health.lock().drained_by_hand.clone(),
             drained_by_file: drained_entries(&self.settings()),
+            guard: self.admission.save(),
             ..Saved::default()
         };
         for backend in self.backends() {
@@ -97,6 +100,7 @@ impl Pool {
         for changed in drained_now.symmetric_difference(&saved.drained_by_file) {
             tracker.drained_by_hand.remove(changed);
         }
+        self.admission.restore(saved.guard, &tracker.backends);
         for old in saved.backends {
             let Some(&index) = tracker.layout.by_name.get(&NameHash::of(&old.name)) else {
                 continue;

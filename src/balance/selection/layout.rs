@@ -49,7 +49,7 @@ impl Layout {
             tokens: Vec::new(),
             by_token: HashMap::new(),
         };
-        if let Algorithm::IpHash | Algorithm::ConsistentHash = layout.settings.algorithm {
+        if layout.settings.algorithm.has_ring() {
             layout.build_ring(old);
             layout.index_pins();
         }

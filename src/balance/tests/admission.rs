@@ -277,3 +277,47 @@ proptest! {
         prop_assert!(report.queue_length == 0 && report.backends.iter().all(|one| one.active == 0));
     }
 }
+
+/// Serves for two seconds, and then has every client give up on a queue for two more.
+fn collapsed() -> (Rig, Lease) {
+    let mut rig = Rig::new("a", "");
+    let long_poll = rig.lease(anyone());
+    let gone = Failure::new(Reason::ClientGone, "");
+    for step in 0..400 {
+        if rig.pool.report(rig.now).is_collapsed {
+            return (rig, long_poll);
+        }
+        let mut lease = rig.lease(anyone());
+        match step {
+            ..190 => lease.replied(StatusCode::OK, 10 * MS, rig.now),
+            190..200 => lease.replied(StatusCode::OK, 200 * MS, rig.now),
+            _ => lease.failed(&gone, 250 * MS, rig.now),
+        }
+        drop(lease);
+        rig.wait(10);
+    }
+    panic!("no collapse");
+}
+
+#[test]
+fn a_long_poll_does_not_keep_a_collapsed_pool_from_work() {
+    let (mut rig, _long_poll) = collapsed();
+    let mut waiter = rig.ticket(anyone());
+    (0..7).for_each(|_| rig.wait(100));
+    rig.granted(&mut waiter)
+        .replied(StatusCode::OK, 10 * MS, rig.now);
+    assert_eq!(rig.shares(5)["a"], 5);
+    assert!(rig.pool.backends()[0].limit() > Some(2));
+}
+
+#[test]
+fn an_upgrade_keeps_the_guard_engaged() {
+    let (old, _) = collapsed();
+    let json = serde_json::to_string(&old.pool.save(old.now)).unwrap();
+    let mut new = Rig::new("a", "");
+    new.pool
+        .restore(serde_json::from_str(&json).unwrap(), new.now);
+    new.wait(100);
+    assert!(new.pool.report(new.now).is_collapsed);
+    assert_eq!(new.pool.backends()[0].limit(), Some(1));
+}

@@ -90,6 +90,47 @@ fn one_clients_errors_and_long_polls_do_not_eject_the_backend_that_it_is_bound_t
 }
 
 #[test]
+fn strays_do_not_make_one_clients_failures_the_backends() {
+    let gone = Failure::new(Reason::ClientGone, "");
+    let mut rig = Rig::new("a b c", "sticky.key='path'");
+    for round in 0..3000 {
+        rig.lease(keyed("polls")).failed(&gone, 1000 * MS, rig.now);
+        reply(&mut rig.lease(keyed("errs")), true, rig.now);
+        let mut other = rig.lease(keyed(&round.to_string()));
+        match round % 50 {
+            0 => other.failed(&gone, 1000 * MS, rig.now),
+            _ => reply(&mut other, false, rig.now),
+        }
+        rig.wait(10);
+    }
+    assert_eq!(rig.ejections(), 0);
+}
+
+#[test]
+fn a_backend_that_fails_all_its_sticky_clients_is_ejected() {
+    let mut rig = Rig::new("a b c", "sticky.key='path'");
+    let clients = Vec::from_iter((0..60).map(|n| n.to_string()));
+    clients.iter().for_each(|it| drop(rig.serve(keyed(it))));
+    for client in clients.iter().cycle().take(500) {
+        let mut lease = rig.lease(keyed(client));
+        let fails = name(&lease) == "a";
+        reply(&mut lease, fails, rig.now);
+        rig.wait(10);
+    }
+    assert_eq!((rig.ejections(), rig.state("a")), (1, State::Ejected));
+}
+
+#[test]
+fn one_clients_simultaneous_timeouts_are_no_run_of_faults() {
+    let timeout = Failure::new(Reason::ResponseTimeout, "").after_sending();
+    let mut rig = Rig::new("a b c", "algorithm='consistent_hash'\nhash_key='path'");
+    for mut lease in [(); 20].map(|()| rig.lease(keyed("slow"))) {
+        lease.failed(&timeout, 1000 * MS, rig.now);
+    }
+    assert_eq!(rig.ejections(), 0);
+}
+
+#[test]
 fn grpc_statuses_in_trailers_count_if_they_are_the_servers() {
     for (code, ejections) in [(5, 0), (13, 1)] {
         let mut rig = Rig::new("a b", "");

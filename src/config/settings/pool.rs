@@ -276,6 +276,12 @@ keywords! {
     }
 }
 
+impl Algorithm {
+    pub fn has_ring(self) -> bool {
+        matches!(self, Algorithm::IpHash | Algorithm::ConsistentHash)
+    }
+}
+
 keywords! {
     pub enum ProxyProtocol {
         V1 = "v1",

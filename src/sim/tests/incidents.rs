@@ -125,6 +125,25 @@ fn clients_that_turn_hasty_are_no_collapse() {
     assert_eq!(row.collapses + row.ejections, 0);
 }
 
+#[test]
+fn one_busy_client_that_turns_hasty_is_no_collapse() {
+    let [row] = simulate(
+        "duration='30s'\nvariants.default={}\nbackends={count=2,service='40ms'}
+         arrivals=[{rate='20/s'},{rate='900/s',until='5s'},{rate='900/s',from='5s',patience='20ms'}]",
+    );
+    assert_eq!(row.collapses + row.ejections, 0);
+}
+
+#[test]
+fn a_hang_is_seen_by_clients_with_little_patience() {
+    let [row] = simulate(
+        "warm_up='10s'\nduration='3s'\npatience='500ms'\nvariants.default={}\narrivals=[{rate='200/s'}]
+         backends=[{name='hung',service='200ms'},{count=3,service='200ms'}]
+         events=[{at='5s',backend='hung',action='hang'}]",
+    );
+    assert_eq!(row.gave_up, 0.0);
+}
+
 /// Stretches requests by `time`, and keeps the load on each of `size` times the backends.
 fn rescale(key: &str, value: &mut Value, time: f64, size: f64) {
     match value {
