@@ -19,10 +19,10 @@ use crate::proxy::Kind;
 
 pub struct Lab {
     pub kinds: Vec<Kind>,
-    /// Whether `TRAEFIK` names the program.
+    /// Whether the user has said where these are.
     pub has_traefik: bool,
-    /// The same for `CADDY`.
     pub has_caddy: bool,
+    pub has_new_nginx: bool,
     pub rounds: usize,
     pub round: Duration,
     /// How long an open-loop experiment measures.
@@ -61,10 +61,11 @@ impl Lab {
         };
         let scratch = TempDir::with_prefix("evenkeel-bench-")?;
         Ok(Self {
+            has_traefik: Kind::Traefik.given_path().is_some(),
+            has_caddy: Kind::Caddy.given_path().is_some(),
+            has_new_nginx: Kind::NewNginx.given_path().is_some() && kinds.contains(&Kind::Nginx),
             kinds,
-            has_traefik: env::var_os("TRAEFIK").is_some(),
-            has_caddy: env::var_os("CADDY").is_some(),
-            rounds: option("ROUNDS", 5)?.max(1),
+            rounds: option("ROUNDS", 3)?.max(1),
             round: *duration("ROUND", 500)?,
             span: *duration("SPAN", 10_000)?,
             proxy_cpu: option("PROXY_CPU", 1)?,
@@ -93,6 +94,7 @@ impl Lab {
         for kind in self
             .kinds
             .iter()
+            .chain(self.has_new_nginx.then_some(&Kind::NewNginx))
             .chain(self.has_traefik.then_some(&Kind::Traefik))
             .chain(self.has_caddy.then_some(&Kind::Caddy))
         {

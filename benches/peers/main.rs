@@ -8,6 +8,7 @@ mod lab;
 mod origin;
 mod process;
 mod proxy;
+mod relay;
 mod simulator;
 mod table;
 mod traffic;
@@ -32,6 +33,14 @@ fn run() -> Result<ExitCode> {
     let (flags, filters): (Vec<_>, Vec<_>) = std::env::args()
         .skip(1)
         .partition(|arg| arg.starts_with("--"));
+    if let ([flag], [file]) = (&flags[..], &filters[..])
+        && flag == "--relay"
+    {
+        let addrs = std::fs::read_to_string(file)?;
+        let addrs: Vec<_> = serde_json::from_str(&addrs)?;
+        let (listen, backends) = addrs.split_first().ok_or("no address")?;
+        relay::serve(*listen, backends)?;
+    }
     // `cargo test --all-targets` runs this program too, without the flag.
     if !flags.iter().any(|flag| flag == "--bench") {
         return Ok(ExitCode::SUCCESS);

@@ -17,6 +17,10 @@ pub enum Kind {
     Evenkeel,
     Haproxy,
     Nginx,
+    /// conda-forge's, which has `least_time` and a newer OpenSSL.
+    NewNginx,
+    /// The floor, which is this program.
+    Relay,
     /// Only in the incidents.
     Traefik,
     /// Only for HTTP/3, which the others are built without.
@@ -31,19 +35,33 @@ impl Kind {
         match self {
             Self::Evenkeel => "evenkeel",
             Self::Haproxy => "haproxy",
-            Self::Nginx => "nginx",
+            Self::Nginx | Self::NewNginx => "nginx",
+            Self::Relay => "relay",
             Self::Traefik => "traefik",
             Self::Caddy => "caddy",
         }
     }
 
-    /// From the variable of its name, or else the one that cargo built or Debian installed.
+    /// Where the user has said that it is: in the variable of its name, or under `CONDA_PEERS`.
+    pub fn given_path(self) -> Option<PathBuf> {
+        let named = env::var_os(self.command().to_uppercase()).map(PathBuf::from);
+        let conda = env::var_os("CONDA_PEERS");
+        let conda = conda.map(|prefix| Path::new(&prefix).join("bin").join(self.command()));
+        match self {
+            Self::NewNginx => conda,
+            Self::Traefik | Self::Caddy => named.or(conda),
+            _ => named,
+        }
+    }
+
+    /// The given one, or else the one that cargo built or Debian installed.
     pub fn program(self) -> Command {
         let installed = Path::new("/usr/sbin").join(self.command());
-        Command::new(match env::var_os(self.command().to_uppercase()) {
+        Command::new(match self.given_path() {
             // Children run in another folder.
-            Some(path) => fs::canonicalize(&path).unwrap_or(path.into()),
+            Some(path) => fs::canonicalize(&path).unwrap_or(path),
             None if self == Self::Evenkeel => env!("CARGO_BIN_EXE_evenkeel").into(),
+            None if self == Self::Relay => format!("/proc/{}/exe", std::process::id()).into(),
             None if installed.exists() => installed,
             None => self.command().into(),
         })
@@ -53,7 +71,7 @@ impl Kind {
         let text = output(self.program().arg(match self {
             Self::Evenkeel => "--version",
             Self::Traefik | Self::Caddy => "version",
-            Self::Haproxy | Self::Nginx => "-v",
+            _ => "-v",
         }))?;
         Ok(text.lines().next().unwrap_or_default().to_owned())
     }
@@ -63,7 +81,7 @@ impl Kind {
             Self::Evenkeel => "evenkeel.toml",
             Self::Traefik => "proxy.toml",
             Self::Caddy => "Caddyfile",
-            Self::Haproxy | Self::Nginx => "proxy.conf",
+            _ => "proxy.conf",
         })
     }
 
@@ -73,7 +91,8 @@ impl Kind {
         match self {
             Self::Evenkeel => command.args([if check { "check" } else { "run" }, "-c"]),
             Self::Haproxy => command.args([if check { "-c" } else { "-W" }, "-f"]),
-            Self::Nginx => command
+            Self::Relay => command.arg("--relay"),
+            Self::Nginx | Self::NewNginx => command
                 .args(check.then_some("-t"))
                 .arg("-p")
                 .arg(folder)
@@ -93,7 +112,8 @@ impl Kind {
         let text = match self {
             Self::Evenkeel => dialect::evenkeel::config(plan),
             Self::Haproxy => dialect::haproxy::config(plan)?,
-            Self::Nginx => dialect::nginx::config(plan)?,
+            Self::Nginx | Self::NewNginx => dialect::nginx::config(plan)?,
+            Self::Relay => serde_json::to_string(&[&[plan.listen], &plan.backends[..]].concat())?,
             Self::Traefik => dialect::traefik::config(plan)?,
             Self::Caddy => dialect::caddy::config(plan)?,
         };

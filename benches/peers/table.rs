@@ -35,10 +35,29 @@ pub fn by_proxy<T>(title: &str, results: &[(Kind, T)], show: impl Fn(&T) -> Stri
         .collect()
 }
 
+/// One figure over all the rounds.
+#[derive(Clone, Copy)]
+pub struct Summary {
+    pub median: f64,
+    pub least: f64,
+    pub most: f64,
+}
+
+impl Summary {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        Self {
+            median: (values[last / 2] + values[last.div_ceil(2)]) / 2.0,
+            least: values[0],
+            most: values[last],
+        }
+    }
+}
+
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+    Summary::of(values).median
 }
 
 pub fn verdict(target: impl std::fmt::Display, met: bool) -> String {

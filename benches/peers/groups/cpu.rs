@@ -10,7 +10,7 @@ use crate::lab::Lab;
 use crate::origin::Origin;
 use crate::process::wait_for;
 use crate::proxy::{Kind, Proxy};
-use crate::table::{Row, Table, by_proxy, median, thousands, verdict};
+use crate::table::{Row, Summary, Table, by_proxy, median, thousands, verdict};
 use crate::traffic::{Running, Traffic, compressed_size};
 use crate::workloads::Workload;
 
@@ -47,10 +47,17 @@ pub fn worker_cases() -> Vec<Case> {
 fn compare(lab: &Lab, workload: &Workload) -> Result<Row> {
     let (traffic, features) = (workload.traffic, &workload.features);
     let origin = traffic.origin(lab, features)?;
-    let proxies = Proxy::start_all(lab, features, &origin.addrs)?;
-    let costs = lab.alternate(&proxies, |proxy| round(lab, traffic, proxy, &origin))?;
-    let costs: Vec<_> = proxies.iter().map(|proxy| proxy.kind).zip(costs).collect();
+    let mut proxies = Proxy::start_all(lab, features, &origin.addrs)?;
+    // Its OpenSSL is all that could make it the cheaper nginx.
+    if lab.has_new_nginx && feature::tls(features).is_some() {
+        proxies.push(Proxy::start(lab, Kind::NewNginx, features, &origin.addrs)?);
+    }
+    let costs = measure(lab, traffic, &proxies, &origin)?;
     let mut row = by_proxy(&workload.title, &costs, |costs| show_cost(costs));
+    let nginxes = (costs.iter()).filter(|(kind, _)| matches!(kind, Kind::Nginx | Kind::NewNginx));
+    if let Some((Kind::NewNginx, costs)) = cheapest(nginxes) {
+        row[Kind::ALL.len()] = format!("{} †", show_cost(costs));
+    }
     if (workload.features.iter()).any(|it| matches!(it, Feature::Compress(_))) {
         let path = workload.traffic.path();
         let size = |proxy: &Proxy| compressed_size(proxy.plan.listen, path).map(thousands);
@@ -60,30 +67,47 @@ fn compare(lab: &Lab, workload: &Workload) -> Result<Row> {
     Ok(with_ratio(row, &costs, workload.must_reach, workload.goal))
 }
 
-/// `costs` has each proxy's cost in each round.
-pub fn with_ratio(
-    mut row: Row,
-    costs: &[(Kind, Vec<f64>)],
-    must_reach: f64,
-    goal: Option<f64>,
-) -> Row {
-    if let [(Kind::Evenkeel, ours), peers @ ..] = costs
-        // Chosen over the whole run: the cheaper of two in each round would pick their noise.
-        && let Some((_, cheapest)) = peers.iter().min_by(|a, b| median(a.1.clone()).total_cmp(&median(b.1.clone())))
-    {
-        let ratios = || cheapest.iter().zip(ours).map(|(peer, ours)| peer / ours);
-        let ratio = median(ratios());
-        let against = |target: f64| verdict(format_args!("{target}x"), ratio >= target);
-        row.extend([
-            format!("**{ratio:.2}x**"),
-            format!(
-                "{:.2}–{:.2}",
-                ratios().fold(f64::MAX, f64::min),
-                ratios().fold(0.0, f64::max)
-            ),
-            against(must_reach),
-            goal.map(against).unwrap_or_default(),
-        ]);
+/// A proxy's cost in each round.
+pub type Costs = (Kind, Vec<f64>);
+
+pub fn measure(
+    lab: &Lab,
+    traffic: Traffic,
+    proxies: &[Proxy],
+    origin: &Origin,
+) -> Result<Vec<Costs>> {
+    let costs = lab.alternate(proxies, |proxy| round(lab, traffic, proxy, origin))?;
+    Ok(proxies.iter().map(|proxy| proxy.kind).zip(costs).collect())
+}
+
+/// Chosen over the whole run: the cheaper of two in each round would pick their noise.
+fn cheapest<'a>(costs: impl IntoIterator<Item = &'a Costs>) -> Option<&'a Costs> {
+    (costs.into_iter()).min_by(|a, b| median(a.1.clone()).total_cmp(&median(b.1.clone())))
+}
+
+/// The cheapest peer's cost over evenkeel's, if both were measured.
+pub fn ratio(costs: &[Costs]) -> Option<Summary> {
+    let [(Kind::Evenkeel, ours), peers @ ..] = costs else {
+        return None;
+    };
+    let rounds = cheapest(peers)?.1.iter().zip(ours);
+    Some(Summary::of(rounds.map(|(peer, ours)| peer / ours)))
+}
+
+pub fn show_ratio(ratio: Summary) -> [String; 2] {
+    let Summary {
+        median,
+        least,
+        most,
+    } = ratio;
+    [format!("**{median:.2}x**"), format!("{least:.2}–{most:.2}")]
+}
+
+pub fn with_ratio(mut row: Row, costs: &[Costs], must_reach: f64, goal: Option<f64>) -> Row {
+    if let Some(ratio) = ratio(costs) {
+        let against = |target: f64| verdict(format_args!("{target}x"), ratio.median >= target);
+        row.extend(show_ratio(ratio));
+        row.extend([against(must_reach), goal.map(against).unwrap_or_default()]);
     }
     row
 }

@@ -184,6 +184,10 @@ impl Incident {
     /// The first half of the span is not measured.
     fn run(&self, lab: &Lab, kind: Kind, features: &[Feature]) -> Result<Report> {
         let backends = demo_backends(self.backends)?;
+        let kind = match kind {
+            Kind::Nginx if lab.has_new_nginx => Kind::NewNginx,
+            _ => kind,
+        };
         let proxy = Proxy::start(lab, kind, features, &addrs(&backends))?;
         let load = |rate| Load {
             warm_up: lab.span / 2,

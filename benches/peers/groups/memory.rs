@@ -40,7 +40,7 @@ pub fn cases() -> Vec<Case> {
         })
     };
     vec![
-        case("target/idle-http", "HTTP", None, &[1.0, 0.5]),
+        case("target/idle-http", "HTTP", None, &[0.7, 0.5]),
         case("target/idle-tcp", "TCP", Some(Feature::Tcp), &[1.6, 1.0]),
         case(
             "traffic/idle-tls",

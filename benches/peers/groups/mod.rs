@@ -2,6 +2,7 @@
 
 mod cpu;
 mod failures;
+mod floor;
 mod http3;
 mod incidents;
 mod latency;
@@ -36,6 +37,7 @@ impl Case {
 
 pub fn all() -> Vec<Case> {
     let groups = [
+        floor::cases(),
         cpu::cases("target", "CPU per request: targets", workloads::targets()),
         http3::cases(),
         memory::cases(),
