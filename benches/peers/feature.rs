@@ -27,7 +27,7 @@ pub enum Feature {
     Routes(Match, usize),
     TextLog,
     JsonLog,
-    /// In this encoding. nginx has only gzip, at level 1.
+    /// In this encoding. nginx has no zstd, and uses gzip in its place.
     Compress(&'static str),
     /// So many files of so many bytes, at the paths of [`Match::Prefix`]. No request is forwarded.
     Files(usize, usize),

@@ -42,7 +42,8 @@ enum Server {
 }
 
 impl Origin {
-    /// Serves `/16k`, `/1m`, `/text`, `/long-text`, and a small body at any other path. Each backend is an address of it.
+    /// Serves `/16k`, `/1m`, `/short-text`, `/text`, `/long-text`, `/json`, and a small body at any other path.
+    /// Each backend is an address of it.
     pub fn nginx(lab: &Lab, features: &[Feature]) -> Result<Self> {
         let folder = lab.folder("origin")?;
         fs::write(folder.join("16k"), vec![b'x'; 16 << 10])?;
@@ -52,12 +53,17 @@ impl Origin {
             include_str!("../../docs/algorithms.md"),
             include_str!("../../docs/operations.md"),
         );
-        for (name, length) in [("text", 35_000), ("long-text", 1_000_000)] {
+        for (name, length) in [
+            ("short-text", 1_100),
+            ("text", 35_000),
+            ("long-text", 1_000_000),
+        ] {
             let bytes = manual.bytes().cycle().take(length).enumerate();
             // Each repeat has other letters, so that it matches no earlier one.
             let vary = |(at, byte): (usize, u8)| byte ^ (at / manual.len() % 32) as u8;
             fs::write(folder.join(name), Vec::from_iter(bytes.map(vary)))?;
         }
+        fs::write(folder.join("json"), orders())?;
         let (status, port) = (free_addr(), free_addr().port());
         let addr = |n: usize| {
             (
@@ -67,8 +73,10 @@ impl Origin {
                 .into()
         };
         let addrs: Vec<SocketAddr> = (0..feature::backends(features)).map(addr).collect();
-        let tls = if features.contains(&Feature::BackendTls) {
+        let protocol = if features.contains(&Feature::BackendTls) {
             " ssl"
+        } else if features.contains(&Feature::Grpc) {
+            " http2"
         } else {
             ""
         };
@@ -79,7 +87,7 @@ impl Origin {
         };
         let listen: String = addrs
             .iter()
-            .map(|addr| format!("listen {addr}{tls} backlog=4096;\n"))
+            .map(|addr| format!("listen {addr}{protocol} backlog=4096;\n"))
             .collect();
         let config = format!(
             "{preamble}
@@ -97,6 +105,8 @@ server {{
 expires {expires};
 location = /16k {{}}
 location = /1m {{}}
+location = /short-text {{}}
+location = /json {{}}
 location = /text {{}}
 location = /long-text {{}}
 location / {{ return 200 '{SMALL_BODY}'; }}
@@ -174,6 +184,23 @@ location / {{ return 200 '{SMALL_BODY}'; }}
             Server::Echo { messages, .. } => Ok(messages.load(Ordering::Relaxed)),
         }
     }
+}
+
+/// About 200 KB of JSON, as an API lists its records.
+fn orders() -> String {
+    let order = |n: u64| {
+        let hash = xxhash_rust::xxh3::xxh3_64(&n.to_le_bytes());
+        let status = ["open", "paid", "shipped", "returned"][hash as usize % 4];
+        serde_json::json!({
+            "id": 100_000 + n,
+            "reference": format!("{hash:016x}"),
+            "status": status,
+            "customer": { "id": hash % 9973, "email": format!("user{}@bench.test", hash % 9973) },
+            "total": (hash % 50_000) as f64 / 100.0,
+            "created": format!("2026-03-{:02}T{:02}:{:02}:00Z", 1 + n / 50, hash % 24, hash % 59),
+        })
+    };
+    serde_json::Value::from_iter((0..1200).map(order)).to_string()
 }
 
 /// A demo backend for each string of settings, named `b1`, `b2` and so on.

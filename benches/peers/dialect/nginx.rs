@@ -99,6 +99,10 @@ pub fn config(plan: &Plan) -> Result<String> {
             Feature::Balance(algorithm) => put!(upstream, "{}", balance(*algorithm)),
             // It has no sticky table, and this is the nearest thing.
             Feature::Sticky => put!(upstream, "ip_hash;"),
+            Feature::Compress("br") => put!(
+                block,
+                "brotli on;\nbrotli_types *;\nbrotli_comp_level 2;\ngzip_vary on;"
+            ),
             Feature::Compress(_) => put!(block, "gzip on;\ngzip_types *;\ngzip_vary on;"),
             Feature::Files(..) => {
                 pass = "root public;";
@@ -171,7 +175,7 @@ stream {{
 upstream app {{\n{upstream}}}
 server {{ {listen} proxy_pass app; }}
 }}",
-            load_stream_module()?
+            load_module("stream")?
         ));
     }
 
@@ -180,8 +184,13 @@ server {{ {listen} proxy_pass app; }}
     if !plan.has(Feature::Bulk) {
         put!(block, "proxy_buffer_size 32k;\nproxy_buffers 8 32k;");
     }
+    let module = match plan.has(Feature::Compress("br")) {
+        true => load_module("http_brotli_filter")?,
+        false => String::new(),
+    };
     Ok(format!(
-        "{preamble}
+        "{module}
+{preamble}
 http {{
 {HTTP_BASICS}
 server_names_hash_max_size 65536;
@@ -222,13 +231,13 @@ fn servers(plan: &Plan, listen: &str, pass: &str) -> String {
 }
 
 /// Nothing if the module is built in.
-fn load_stream_module() -> Result<String> {
+fn load_module(name: &str) -> Result<String> {
     let build = output(Kind::Nginx.program().arg("-V"))?;
     let folder = build
         .split_whitespace()
         .find_map(|flag| flag.strip_prefix("--modules-path="));
     let module = folder
-        .map(|folder| Path::new(folder).join("ngx_stream_module.so"))
+        .map(|folder| Path::new(folder).join(format!("ngx_{name}_module.so")))
         .filter(|module| module.exists());
     Ok(module.map_or(String::new(), |module| {
         format!("load_module {};", module.display())

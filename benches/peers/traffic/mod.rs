@@ -102,7 +102,7 @@ impl Traffic {
             }),
             Self::Datagrams => Clients::start(count, |_, tally| clients::datagrams(addr, tally)),
             // wrk is the lighter of the two, but has no HTTP/2 and cannot choose a TLS group.
-            _ if self == Self::GrpcUnary || feature::tls(&plan.features).is_some() => {
+            _ if plan.has(Feature::Grpc) || feature::tls(&plan.features).is_some() => {
                 return Tool::h2load(lab, self, plan, duration).map(running);
             }
             _ => return Tool::wrk(lab, self, plan).map(running),
