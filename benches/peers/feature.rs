@@ -1,5 +1,7 @@
 //! What a case asks of a proxy, in no proxy's syntax.
 
+use std::net::SocketAddr;
+
 use crate::certificates::{HOST, Key};
 
 /// With none of these, a proxy has one worker and balances plain HTTP over three backends.
@@ -38,6 +40,21 @@ pub enum Feature {
     Cache,
     Sticky,
     RateLimit,
+    /// Of [`USER`] and [`PASSWORD`].
+    BasicAuth,
+    /// That server is asked for `/auth`, and its `X-User` is passed on.
+    ForwardAuth(SocketAddr),
+    /// From the paths of [`Match::Regex`] to `/echo/`. It sets `X-Real-IP`, removes `Referer`, and adds
+    /// two headers to the response.
+    Rewrite,
+    Mirror(SocketAddr),
+    /// The collector, and the percent that is sampled. HAProxy and nginx have none, and run without.
+    Traces(SocketAddr, u8),
+    /// A rate limit and stickiness, both by path. Only evenkeel shares them, through that Redis.
+    Cluster(SocketAddr),
+    /// `/static/` is a folder, with compressed copies. `/api/` is rewritten to `/private/`, is not
+    /// cached, and has the [`Feature::ForwardAuth`] of that server.
+    Site(SocketAddr),
     /// For each backend, with a queue timeout of one second.
     MaxActive(usize),
     QueueTimeoutMs(u32),
@@ -48,6 +65,9 @@ pub enum Feature {
     /// Settings in the syntax of the one proxy that is given them.
     Native(Section, &'static str),
 }
+
+pub const USER: &str = "alice";
+pub const PASSWORD: &str = "correct-horse-battery";
 
 /// What a native setting applies to.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,6 +9,7 @@ mod origin;
 mod process;
 mod proxy;
 mod relay;
+mod services;
 mod simulator;
 mod table;
 mod traffic;

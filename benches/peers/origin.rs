@@ -43,25 +43,18 @@ enum Server {
 
 impl Origin {
     /// Serves `/16k`, `/1m`, `/short-text`, `/text`, `/long-text`, `/json`, and a small body at any other path.
+    /// No cache may keep what is under `/private/`, `/echo/` tells what it was sent, and `/auth` wants a cookie.
     /// Each backend is an address of it.
     pub fn nginx(lab: &Lab, features: &[Feature]) -> Result<Self> {
         let folder = lab.folder("origin")?;
         fs::write(folder.join("16k"), vec![b'x'; 16 << 10])?;
         fs::write(folder.join("1m"), vec![b'x'; 1 << 20])?;
-        let manual = concat!(
-            include_str!("../../docs/resilience.md"),
-            include_str!("../../docs/algorithms.md"),
-            include_str!("../../docs/operations.md"),
-        );
         for (name, length) in [
             ("short-text", 1_100),
             ("text", 35_000),
             ("long-text", 1_000_000),
         ] {
-            let bytes = manual.bytes().cycle().take(length).enumerate();
-            // Each repeat has other letters, so that it matches no earlier one.
-            let vary = |(at, byte): (usize, u8)| byte ^ (at / manual.len() % 32) as u8;
-            fs::write(folder.join(name), Vec::from_iter(bytes.map(vary)))?;
+            fs::write(folder.join(name), text(length))?;
         }
         fs::write(folder.join("json"), orders())?;
         let (status, port) = (free_addr(), free_addr().port());
@@ -109,6 +102,15 @@ location = /short-text {{}}
 location = /json {{}}
 location = /text {{}}
 location = /long-text {{}}
+location /private/ {{
+expires off;
+add_header Cache-Control private;
+try_files /short-text =404;
+location = /private/text {{ try_files /text =404; }}
+location = /private/ {{ return 200 '{SMALL_BODY}'; }}
+}}
+location /echo/ {{ return 200 '$uri user=$http_x_user client=$http_x_real_ip referer=$http_referer $server_addr'; }}
+location = /auth {{ if ($cookie_session = '') {{ return 401; }} add_header X-User alice; return 204; }}
 location / {{ return 200 '{SMALL_BODY}'; }}
 }}
 }}",
@@ -184,6 +186,19 @@ location / {{ return 200 '{SMALL_BODY}'; }}
             Server::Echo { messages, .. } => Ok(messages.load(Ordering::Relaxed)),
         }
     }
+}
+
+/// So many bytes of English.
+pub fn text(length: usize) -> Vec<u8> {
+    let manual = concat!(
+        include_str!("../../docs/resilience.md"),
+        include_str!("../../docs/algorithms.md"),
+        include_str!("../../docs/operations.md"),
+    );
+    let bytes = manual.bytes().cycle().take(length).enumerate();
+    // Each repeat has other letters, so that it matches no earlier one.
+    let vary = |(at, byte): (usize, u8)| byte ^ (at / manual.len() % 32) as u8;
+    bytes.map(vary).collect()
 }
 
 /// About 200 KB of JSON, as an API lists its records.

@@ -110,7 +110,7 @@ impl Kind {
 
     fn configure(self, plan: &Plan) -> Result<()> {
         let text = match self {
-            Self::Evenkeel => dialect::evenkeel::config(plan),
+            Self::Evenkeel => dialect::evenkeel::config(plan)?,
             Self::Haproxy => dialect::haproxy::config(plan)?,
             Self::Nginx | Self::NewNginx => dialect::nginx::config(plan)?,
             Self::Relay => serde_json::to_string(&[&[plan.listen], &plan.backends[..]].concat())?,

@@ -1,12 +1,17 @@
 //! evenkeel gets its defaults, with metrics on.
 
-use super::{Plan, RATE_LIMIT, put};
-use crate::certificates::HOST;
-use crate::feature::{self, Algorithm, Feature, Match, Section, find};
+use std::fs;
 
-pub fn config(plan: &Plan) -> String {
+use super::{HSTS, KEY_RATE_LIMIT, Plan, RATE_LIMIT, REWRITTEN, put};
+use crate::Result;
+use crate::certificates::HOST;
+use crate::feature::{self, Algorithm, Feature, Match, PASSWORD, Section, USER, find};
+
+const ROUTE: &str = "[[frontends.web.routes]]";
+const FORWARD_AUTH: &str = "auth.forward = { pool = 'auth', path = '/auth', copy = 'x-user' }";
+
+pub fn config(plan: &Plan) -> Result<String> {
     let [mut log, mut frontend, mut pool, mut tables] = [const { String::new() }; 4];
-    let mut route_action = "pool = 'app'\n".to_owned();
     for feature in &plan.features {
         match feature {
             Feature::Tcp => put!(frontend, "protocol = 'tcp'"),
@@ -34,17 +39,66 @@ pub fn config(plan: &Plan) -> String {
             Feature::TextLog => put!(log, "access = 'access.log'"),
             Feature::JsonLog => put!(log, "access = 'access.log'\nformat = 'json'"),
             Feature::Compress(name) => put!(frontend, "compress.encodings = '{name}'"),
-            Feature::Files(..) => put!(tables, "[[frontends.web.routes]]\nfiles.root = 'public'"),
-            Feature::FilesFirst => put!(
-                tables,
-                "[[frontends.web.routes]]\nfiles.root = '.'\npool = 'app'"
-            ),
+            Feature::Files(..) => put!(tables, "{ROUTE}\nfiles.root = 'public'"),
+            Feature::FilesFirst => put!(tables, "{ROUTE}\nfiles.root = '.'\npool = 'app'"),
             Feature::Cache => put!(frontend, "cache = true"),
             Feature::Buffer => put!(pool, "buffer = true"),
             Feature::Sticky => put!(pool, "sticky.key = 'client_ip'"),
             Feature::RateLimit => put!(
-                route_action,
+                frontend,
                 "rate_limit = {{ rate = '{RATE_LIMIT}/s', burst = {RATE_LIMIT}, key = 'client_ip' }}"
+            ),
+            Feature::BasicAuth => {
+                let hash = bcrypt::hash(PASSWORD, 5)?;
+                fs::write(plan.folder.join("users"), format!("{USER}:{hash}"))?;
+                put!(frontend, "auth.basic.file = 'users'");
+            }
+            Feature::ForwardAuth(server) => {
+                put!(frontend, "{FORWARD_AUTH}");
+                put!(tables, "[pools.auth]\nbackends = '{server}'");
+            }
+            Feature::Rewrite => put!(
+                tables,
+                "{ROUTE}
+path_regex = '{REWRITTEN}'
+rewrite = '/echo/{{1}}/{{2}}'
+request_headers = {{ set.x-real-ip = '{{client_ip}}', remove = 'referer' }}
+response_headers.set = {{ strict-transport-security = '{HSTS}', x-frame-options = 'DENY' }}
+pool = 'app'"
+            ),
+            Feature::Mirror(shadow) => {
+                put!(tables, "{ROUTE}\npool = 'app'\nmirror.pool = 'shadow'");
+                put!(tables, "[pools.shadow]\nbackends = '{shadow}'");
+            }
+            Feature::Traces(collector, percent) => put!(
+                tables,
+                "[tracing]\nendpoint = 'http://{collector}'\nsample = '{percent}%'"
+            ),
+            Feature::Cluster(redis) => {
+                let secret = format!("{:032x}", rand::random::<u128>());
+                put!(
+                    frontend,
+                    "rate_limit = {{ rate = '{KEY_RATE_LIMIT}/s', key = 'path' }}"
+                );
+                put!(pool, "sticky.key = 'path'");
+                put!(
+                    tables,
+                    "[cluster]\nredis = 'redis://{redis}'\nsecret = '{secret}'"
+                );
+            }
+            Feature::Site(server) => put!(
+                tables,
+                "{ROUTE}
+path_prefix = '/static'
+files.root = '.'
+{ROUTE}
+path_regex = '^/api/(.*)'
+rewrite = '/private/{{1}}'
+{FORWARD_AUTH}
+cache = false
+pool = 'app'
+[pools.auth]
+backends = '{server}'"
             ),
             Feature::MaxActive(limit) => put!(pool, "admission.max_active = {limit}"),
             Feature::QueueTimeoutMs(ms) => put!(pool, "admission.queue_timeout = '{ms}ms'"),
@@ -66,17 +120,12 @@ pub fn config(plan: &Plan) -> String {
         for pattern in (0..count).map(|n| by.pattern(n)) {
             put!(
                 frontend,
-                "[[frontends.web.routes]]\n{condition} = '{}'\n{route_action}",
+                "{ROUTE}\n{condition} = '{}'\npool = 'app'",
                 pattern.trim_end_matches('/')
             );
         }
-    } else if plan.has(Feature::RateLimit) {
-        put!(
-            frontend,
-            "[[frontends.web.routes]]\npath_prefix = '/'\n{route_action}"
-        );
     } else {
-        frontend += &route_action;
+        put!(frontend, "pool = 'app'");
     }
 
     put!(pool, "backends = [");
@@ -85,7 +134,7 @@ pub fn config(plan: &Plan) -> String {
     }
     let Plan { listen, admin, .. } = plan;
     let workers = feature::workers(&plan.features);
-    format!(
+    Ok(format!(
         "workers = {workers}
 [admin]
 listen = '{admin}'
@@ -98,5 +147,5 @@ listen = '{listen}'
 [pools.app]
 {pool}]
 {tables}"
-    )
+    ))
 }

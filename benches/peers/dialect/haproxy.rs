@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use super::{Plan, RATE_LIMIT, put};
+use super::{HSTS, KEY_RATE_LIMIT, Plan, RATE_LIMIT, REWRITTEN, put};
 use crate::Result;
 use crate::certificates::HOST;
-use crate::feature::{self, Algorithm, Feature, Match, Section};
+use crate::feature::{self, Algorithm, Feature, Match, PASSWORD, Section, USER};
 
 const JSON_LOG: &str = r#"'{"time":"%tr","client":"%ci","method":"%HM","target":"%{+E}HU","backend":"%s","status":%ST,"bytes":%B,"waiting":%Tw,"service":%Tr}'"#;
 
@@ -17,7 +17,8 @@ pub fn config(plan: &Plan) -> Result<String> {
         mut frontend,
         mut backend,
         mut server,
-    ] = [const { String::new() }; 6];
+        mut sections,
+    ] = [const { String::new() }; 7];
     let mut dispatch = "default_backend app".to_owned();
     for feature in &plan.features {
         match feature {
@@ -72,6 +73,33 @@ pub fn config(plan: &Plan) -> Result<String> {
                     "http-request deny if {{ sc_http_req_rate(0) gt {RATE_LIMIT} }}"
                 );
             }
+            Feature::BasicAuth => {
+                put!(
+                    sections,
+                    "userlist all\nuser {USER} insecure-password {PASSWORD}"
+                );
+                put!(frontend, "http-request auth unless {{ http_auth(all) }}");
+            }
+            Feature::Rewrite => put!(
+                frontend,
+                r"http-request replace-path {REWRITTEN} /echo/\1/\2
+http-request set-header x-real-ip %[src]
+http-request del-header referer
+http-response set-header strict-transport-security {HSTS}
+http-response set-header x-frame-options DENY"
+            ),
+            Feature::Cluster(_) => {
+                put!(
+                    frontend,
+                    "stick-table type string len 64 size 1m expire 1m store http_req_rate(1s)
+http-request track-sc0 path
+http-request deny if {{ sc_http_req_rate(0) gt {KEY_RATE_LIMIT} }}"
+                );
+                put!(
+                    backend,
+                    "stick-table type string len 64 size 1m expire 30m\nstick on path"
+                );
+            }
             Feature::MaxActive(limit) => {
                 server += &format!(" maxconn {limit}");
                 put!(backend, "option abortonclose");
@@ -97,12 +125,15 @@ pub fn config(plan: &Plan) -> Result<String> {
             | Feature::Compress(_)
             | Feature::Files(..)
             | Feature::FilesFirst
+            | Feature::ForwardAuth(_)
+            | Feature::Mirror(_)
+            | Feature::Site(_)
             | Feature::Buffer => {
                 return Err(format!("HAProxy has no {feature:?}").into());
             }
             Feature::Tcp | Feature::Backends(_) | Feature::Workers(_) | Feature::Connections(_) => {
             }
-            Feature::WebSocket | Feature::LargeHeads => {}
+            Feature::WebSocket | Feature::LargeHeads | Feature::Traces(..) => {}
         }
     }
     if plan.has(Feature::Tcp) {
@@ -134,6 +165,7 @@ timeout queue 1s
 option tcp-smart-accept
 option tcp-smart-connect
 {defaults}
+{sections}
 frontend web
 bind {listen}{bind}
 {frontend}{dispatch}

@@ -15,6 +15,11 @@ use crate::feature::{Feature, find};
 /// Requests a second, and a burst, that no load here reaches: the limit is counted but never hit.
 const RATE_LIMIT: u32 = 1_000_000;
 
+/// The same, for each of many keys.
+const KEY_RATE_LIMIT: u32 = 1000;
+const REWRITTEN: &str = "^/service([0-9]+)/items/(.*)";
+const HSTS: &str = "max-age=31536000";
+
 pub struct Plan<'a> {
     pub features: Vec<Feature>,
     pub backends: Vec<SocketAddr>,

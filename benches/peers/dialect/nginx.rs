@@ -1,11 +1,13 @@
 //! nginx on its best ordinary settings.
 
+use std::fs;
+use std::net::SocketAddr;
 use std::path::Path;
 
-use super::{Plan, RATE_LIMIT, put};
+use super::{HSTS, KEY_RATE_LIMIT, Plan, RATE_LIMIT, REWRITTEN, put};
 use crate::Result;
 use crate::certificates::HOST;
-use crate::feature::{self, Algorithm, Feature, Match, Section, find};
+use crate::feature::{self, Algorithm, Feature, Match, PASSWORD, Section, USER, find};
 use crate::lab::descriptors;
 use crate::process::output;
 use crate::proxy::Kind;
@@ -22,6 +24,14 @@ keepalive_requests 1000000000;
 keepalive_timeout 600s;
 client_max_body_size 0;
 ssl_protocols TLSv1.3;";
+
+const FORWARDED: &str = "proxy_set_header Host $http_host;
+proxy_set_header X-Forwarded-For $remote_addr;";
+
+/// What a location needs to ask the server at `/auth`.
+const ASK: &str = "auth_request /auth;
+auth_request_set $user $upstream_http_x_user;
+proxy_set_header X-User $user;";
 
 pub fn preamble(workers: usize) -> String {
     // Under root, workers would otherwise be a user who cannot enter the scratch folder.
@@ -42,7 +52,13 @@ events {{ worker_connections {}; }}",
 }
 
 pub fn config(plan: &Plan) -> Result<String> {
-    let [mut block, mut listen, mut upstream, mut server] = [const { String::new() }; 4];
+    let [
+        mut block,
+        mut listen,
+        mut upstream,
+        mut server,
+        mut locations,
+    ] = [const { String::new() }; 5];
     let stream = plan.has(Feature::Tcp) || plan.has(Feature::Udp);
     let (mut pass, mut connection, mut log) = ("proxy_pass http://app;", "''", "off");
     for feature in &plan.features {
@@ -113,7 +129,8 @@ pub fn config(plan: &Plan) -> Result<String> {
                 put!(block, "open_file_cache max=20000;");
             }
             Feature::FilesFirst => {
-                pass = "root .; try_files $uri @app; } location @app { proxy_pass http://app;";
+                pass = "root .; try_files $uri @app;";
+                put!(locations, "location @app {{ proxy_pass http://app; }}");
                 put!(
                     block,
                     "open_file_cache max=20000;\nopen_file_cache_errors on;"
@@ -122,7 +139,7 @@ pub fn config(plan: &Plan) -> Result<String> {
             Feature::Cache => {
                 put!(
                     block,
-                    "proxy_cache_path cache keys_zone=all:10m;\nproxy_cache all;"
+                    "proxy_cache_path cache keys_zone=all:64m max_size=256m use_temp_path=off;\nproxy_cache all;"
                 );
                 put!(
                     block,
@@ -143,6 +160,70 @@ pub fn config(plan: &Plan) -> Result<String> {
                 );
                 put!(block, "limit_req zone=clients burst={RATE_LIMIT} nodelay;");
             }
+            Feature::BasicAuth => {
+                fs::write(
+                    plan.folder.join("users"),
+                    format!("{USER}:{{PLAIN}}{PASSWORD}"),
+                )?;
+                put!(block, "auth_basic bench;\nauth_basic_user_file users;");
+            }
+            Feature::ForwardAuth(server) => {
+                put!(block, "{ASK}\n{}", other_upstream("auth", server));
+                locations += &auth_location();
+            }
+            Feature::Rewrite => {
+                put!(
+                    locations,
+                    "location /service {{ rewrite {REWRITTEN} /echo/$1/$2 break; {pass} }}"
+                );
+                put!(
+                    block,
+                    "proxy_set_header X-Real-IP $remote_addr;
+proxy_set_header Referer '';
+add_header Strict-Transport-Security {HSTS};
+add_header X-Frame-Options DENY;"
+                );
+            }
+            Feature::Mirror(shadow) => {
+                put!(
+                    block,
+                    "mirror /mirror;\n{}",
+                    other_upstream("shadow", shadow)
+                );
+                put!(
+                    locations,
+                    "location = /mirror {{ internal; proxy_pass http://shadow$request_uri; }}"
+                );
+            }
+            Feature::Cluster(_) => {
+                put!(
+                    block,
+                    "limit_req_zone $uri zone=keys:10m rate={KEY_RATE_LIMIT}r/s;"
+                );
+                put!(block, "limit_req zone=keys burst={KEY_RATE_LIMIT} nodelay;");
+                put!(upstream, "hash $uri;");
+            }
+            Feature::Site(server) => {
+                put!(
+                    block,
+                    "gzip_min_length 1024;\n{}",
+                    other_upstream("auth", server)
+                );
+                put!(
+                    locations,
+                    "location /static/ {{ root .; gzip off; gzip_static on; output_buffers 1 256k; }}
+location /api/ {{
+rewrite ^/api/(.*) /private/$1 break;
+proxy_set_header Connection '';
+{FORWARDED}
+{ASK}
+proxy_cache off;
+{pass}
+}}
+{}",
+                    auth_location()
+                );
+            }
             Feature::MaxActive(limit) => server += &format!(" max_conns={limit}"),
             Feature::Generation(n) => put!(block, "add_header x-generation {n};"),
             Feature::Workers(_) => listen += " reuseport",
@@ -152,8 +233,11 @@ pub fn config(plan: &Plan) -> Result<String> {
             Feature::QueueTimeoutMs(_) | Feature::Http3 | Feature::Toml(_) => {
                 return Err(format!("nginx has no {feature:?}").into());
             }
-            Feature::Tcp | Feature::Routes(..) | Feature::Backends(_) | Feature::Connections(_) => {
-            }
+            Feature::Traces(..)
+            | Feature::Tcp
+            | Feature::Routes(..)
+            | Feature::Backends(_)
+            | Feature::Connections(_) => {}
         }
     }
     for (_, addr, weight) in plan.weighted_backends() {
@@ -179,7 +263,7 @@ server {{ {listen} proxy_pass app; }}
         ));
     }
 
-    let servers = servers(plan, &listen, pass);
+    let servers = servers(plan, &listen, pass, &locations);
     let keepalive = feature::connections(&plan.features).max(1024) + 2 * plan.backends.len();
     if !plan.has(Feature::Bulk) {
         put!(block, "proxy_buffer_size 32k;\nproxy_buffers 8 32k;");
@@ -197,8 +281,7 @@ server_names_hash_max_size 65536;
 server_names_hash_bucket_size 128;
 proxy_http_version 1.1;
 proxy_set_header Connection {connection};
-proxy_set_header Host $http_host;
-proxy_set_header X-Forwarded-For $remote_addr;
+{FORWARDED}
 {block}
 access_log {log};
 upstream app {{
@@ -209,9 +292,27 @@ keepalive_requests 1000000000;
     ))
 }
 
-fn servers(plan: &Plan, listen: &str, pass: &str) -> String {
+fn other_upstream(name: &str, server: &SocketAddr) -> String {
+    format!("upstream {name} {{ server {server}; keepalive 1024; keepalive_requests 1000000000; }}")
+}
+
+fn auth_location() -> String {
+    format!(
+        "location = /auth {{
+internal;
+proxy_set_header Connection '';
+{FORWARDED}
+proxy_set_header X-Forwarded-Method $request_method;
+proxy_set_header X-Forwarded-Uri $request_uri;
+proxy_cache off;
+proxy_pass http://auth;
+}}\n"
+    )
+}
+
+fn servers(plan: &Plan, listen: &str, pass: &str, locations: &str) -> String {
     let Some((by, count)) = find!(plan.features, Feature::Routes(by, count) => (by, count)) else {
-        return format!("server {{ {listen} location / {{ {pass} }} }}\n");
+        return format!("server {{ {listen} location / {{ {pass} }}\n{locations}}}\n");
     };
     let route = |n| match (by, by.pattern(n)) {
         (Match::Host, host) => format!(

@@ -6,15 +6,20 @@ use crate::feature::{Feature, Section};
 
 pub fn config(plan: &Plan) -> Result<String> {
     let [mut router, mut service, mut transport] = [const { String::new() }; 3];
-    let mut middleware = String::new();
+    let mut tables = String::new();
     for feature in &plan.features {
         match feature {
             Feature::Native(Section::Proxy, keys) => {
                 put!(router, "middlewares = ['remedy']");
-                put!(middleware, "[http.middlewares.remedy]\n{keys}");
+                put!(tables, "[http.middlewares.remedy]\n{keys}");
             }
             Feature::Native(Section::Pool, keys) => put!(service, "{keys}"),
             Feature::Native(Section::Backend, keys) => put!(transport, "{keys}"),
+            Feature::Traces(collector, percent) => put!(
+                tables,
+                "[tracing]\nsampleRate = {:?}\notlp.http.endpoint = 'http://{collector}/v1/traces'",
+                f64::from(*percent) / 100.0
+            ),
             _ => return Err(format!("Traefik is not set up for {feature:?}").into()),
         }
     }
@@ -35,7 +40,7 @@ serversTransport = 'app'
 [http.serversTransports.app]
 maxIdleConnsPerHost = 1024
 {transport}
-{middleware}",
+{tables}",
         listen = plan.listen
     ))
 }

@@ -142,7 +142,7 @@ fn two_workers(lab: &Lab) -> Result<Vec<Row>> {
 }
 
 /// Microseconds a request.
-fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Result<f64> {
+pub fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Result<f64> {
     let named = |error| format!("{}: {error}", proxy.plan.folder.display());
     // Load that ends by itself is run again for longer if a slow start used up its time.
     for allowance in [250, 1000, 4000].map(Duration::from_millis) {

@@ -1,6 +1,7 @@
 //! Every case, in the order of the report.
 
 mod cpu;
+mod edge;
 mod failures;
 mod floor;
 mod http3;
@@ -61,6 +62,7 @@ pub fn all() -> Vec<Case> {
             "CPU per request: compression, files and buffering",
             workloads::bodies(),
         ),
+        edge::cases(),
         cpu::worker_cases(),
         latency::cases(),
         scale::cases(),

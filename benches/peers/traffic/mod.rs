@@ -4,16 +4,17 @@ pub mod clients;
 pub mod scheduled;
 mod tools;
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use rustls::HandshakeKind;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::{ClientConnection, HandshakeKind, StreamOwned};
 use tokio::runtime::Runtime;
 
 use crate::Result;
 use crate::certificates::HOST;
-use crate::feature::{self, Feature};
+use crate::feature::{self, Feature, PASSWORD, USER};
 use crate::lab::Lab;
 use crate::origin::Origin;
 use crate::proxy::Proxy;
@@ -44,6 +45,20 @@ pub const BROWSER_HEADERS: [(&str, &str); 8] = [
 pub const MESSAGE: &[u8; 64] =
     b"\0\0\0\0\x3b\x0a\x39xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx";
 
+/// The paths of [`Feature::Site`], and the percent of the requests that each gets.
+pub const SITE: [(&str, usize); 10] = [
+    ("/static/4k.png", 16),
+    ("/static/24k.png", 10),
+    ("/static/100k.png", 2),
+    ("/static/site.css", 6),
+    ("/static/app.js", 6),
+    ("/stock", 20),
+    ("/short-text", 12),
+    ("/text", 2),
+    ("/api/cart", 24),
+    ("/api/text", 2),
+];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Traffic {
     /// HTTP/1.1 with keep-alive.
@@ -52,6 +67,8 @@ pub enum Traffic {
     Spread,
     /// The same, for a path that the proxy answers by itself, or for 10,000 of them.
     Local(Option<&'static str>),
+    /// The same, for this and then a number that has not been used before.
+    Unique(&'static str),
     /// The same, with 8 KiB of cookies.
     Cookies,
     /// A connection for each request.
@@ -63,6 +80,8 @@ pub enum Traffic {
     Chunks,
     /// Ten streams on each connection.
     Http2(&'static str),
+    /// The same, for the paths of [`SITE`].
+    Mix,
     GrpcUnary,
     GrpcMessages,
     WebSocketMessages,
@@ -173,15 +192,47 @@ impl Running {
     }
 }
 
+fn credentials(features: &[Feature]) -> Option<(&'static str, String)> {
+    let login = BASE64_STANDARD.encode(format!("{USER}:{PASSWORD}"));
+    (features.contains(&Feature::BasicAuth)).then(|| ("Authorization", format!("Basic {login}")))
+}
+
+/// The head and body of the reply to a browser's request, less its header `without`.
+pub fn browse(proxy: &Proxy, path: &str, without: &str) -> Result<String> {
+    let plan = &proxy.plan;
+    let headers = Traffic::Get("/")
+        .headers()
+        .into_iter()
+        .chain(credentials(&plan.features));
+    let lines: String = (headers.filter(|(name, _)| *name != without))
+        .map(|(name, value)| format!("{name}: {value}\r\n"))
+        .collect();
+    let request =
+        format!("GET {path} HTTP/1.1\r\nHost: {HOST}\r\n{lines}Connection: close\r\n\r\n");
+    let stream = TcpStream::connect(plan.listen)?;
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let reply = if feature::tls(&plan.features).is_some() {
+        let config = plan.certificates.client(HandshakeKind::Full)?;
+        let session = ClientConnection::new(config, HOST.try_into()?)?;
+        exchange(StreamOwned::new(session, stream), &request)?
+    } else {
+        exchange(stream, &request)?
+    };
+    Ok(String::from_utf8_lossy(&reply).into())
+}
+
+fn exchange(mut stream: impl Read + Write, request: &str) -> Result<Vec<u8>> {
+    let mut reply = Vec::new();
+    stream.write_all(request.as_bytes())?;
+    stream.read_to_end(&mut reply)?;
+    Ok(reply)
+}
+
 /// The size of the body that a browser gets, which must be compressed.
 pub fn compressed_size(addr: SocketAddr, path: &str) -> Result<usize> {
-    let (mut stream, mut reply) = (TcpStream::connect(addr)?, Vec::new());
     let fields = "Accept-Encoding: gzip, br, zstd\r\nConnection: close";
-    write!(
-        stream,
-        "GET {path} HTTP/1.1\r\nHost: {HOST}\r\n{fields}\r\n\r\n"
-    )?;
-    std::io::copy(&mut stream, &mut reply)?;
+    let request = format!("GET {path} HTTP/1.1\r\nHost: {HOST}\r\n{fields}\r\n\r\n");
+    let reply = exchange(TcpStream::connect(addr)?, &request)?;
     let end = memchr::memmem::find(&reply, b"\r\n\r\n").ok_or("no reply")?;
     match String::from_utf8_lossy(&reply[..end]).contains("Content-Encoding") {
         true => Ok(reply.len() - end - 4),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::{MESSAGE, Traffic};
+use super::{MESSAGE, SITE, Traffic, credentials};
 use crate::Result;
 use crate::certificates::HOST;
 use crate::dialect::Plan;
@@ -32,7 +32,7 @@ impl Tool {
         ));
         command
             .arg(format!("--header=Host: {HOST}"))
-            .args(header_flags(traffic));
+            .args(header_flags(traffic, plan));
         command.arg(format!("http://{}{}", plan.listen, traffic.path()));
         Process::start(&command, None, &folder).map(Self::Wrk)
     }
@@ -48,7 +48,7 @@ impl Tool {
             feature::connections(&plan.features)
         ));
         command.arg(match traffic {
-            Traffic::Http2(_) | Traffic::GrpcUnary => "--max-concurrent-streams=10",
+            Traffic::Http2(_) | Traffic::Mix | Traffic::GrpcUnary => "--max-concurrent-streams=10",
             _ => "--h1",
         });
         if traffic == Traffic::GrpcUnary {
@@ -61,9 +61,15 @@ impl Tool {
             "http"
         };
         command
-            .args(header_flags(traffic))
+            .args(header_flags(traffic, plan))
             .arg(format!("--connect-to={}", plan.listen));
-        command.arg(format!("{scheme}://{HOST}{}", traffic.path()));
+        let paths = match traffic {
+            Traffic::Mix => {
+                Vec::from_iter(SITE.iter().flat_map(|&(path, percent)| vec![path; percent]))
+            }
+            _ => vec![traffic.path()],
+        };
+        command.args(scattered(paths.len()).map(|n| format!("{scheme}://{HOST}{}", paths[n])));
         Process::start(&command, None, &folder).map(Self::H2load)
     }
 
@@ -104,10 +110,16 @@ impl Tool {
     }
 }
 
-fn header_flags(traffic: Traffic) -> impl Iterator<Item = String> {
+/// The numbers below `count`, by a prime stride, so that any stretch of them samples all evenly.
+fn scattered(count: usize) -> impl Iterator<Item = usize> {
+    (0..count).map(move |n| n * 7919 % count)
+}
+
+fn header_flags(traffic: Traffic, plan: &Plan) -> impl Iterator<Item = String> {
     traffic
         .headers()
         .into_iter()
+        .chain(credentials(&plan.features))
         .map(|(name, value)| format!("--header={name}: {value}"))
 }
 
@@ -119,8 +131,7 @@ fn script(traffic: Traffic, plan: &Plan) -> String {
         Traffic::Spread | Traffic::Local(None) => {
             let routes = find!(plan.features, Feature::Routes(by, count) => (by, count));
             let (by, count) = routes.unwrap_or((feature::Match::Prefix, 10_000));
-            // A prime stride, so that any stretch of requests samples the whole list evenly.
-            let requests = (0..count).map(|n| by.request(n * 7919 % count));
+            let requests = scattered(count).map(|n| by.request(n));
             let list: String = requests
                 .map(|(host, path)| format!("{{'{host}', '{path}'}},\n"))
                 .collect();
@@ -138,6 +149,17 @@ function request()
 end"
             )
         }
+        Traffic::Unique(prefix) => format!(
+            "local count, before, after = 0
+function init()
+  before, after = wrk.format(nil, '{prefix}{:x}-@'):match('(.-)@(.*)')
+end
+function request()
+  count = count + 1
+  return before .. count .. after
+end",
+            rand::random::<u32>()
+        ),
         _ => String::new(),
     }
 }
