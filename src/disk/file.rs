@@ -1,12 +1,13 @@
 //! An open file, and which parts of it a worker can read without a wait.
 //!
 //! The kernel tells only a file's owner what it has cached. So another thread reads a window of the
-//! file into the page cache first, and the window then counts as cached for a few seconds.
+//! file into the page cache first, and the window then counts as cached for a few seconds. A short file
+//! is cheaper to try on the worker, with reads that fail rather than wait.
 
 use std::fs::File;
 use std::io::{self, IoSlice, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -15,11 +16,15 @@ pub use system::is_local;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
+use super::cached;
 use crate::net::budget::Descriptor;
-use crate::net::clock;
+use crate::net::{Buffer, clock};
 use crate::time::Time;
 
 const WINDOW: u64 = 1024 * 1024;
+/// Reading this much takes about as long as handing the work to another thread.
+const LONGEST_TRIED: u64 = 256 * 1024;
+const TRIED_AT_ONCE: usize = 64 * 1024;
 const STAYS_CACHED: Duration = Duration::from_secs(5);
 
 pub struct DiskFile {
@@ -33,10 +38,9 @@ pub struct DiskFile {
 }
 
 impl DiskFile {
-    /// It blocks.
-    pub fn new(file: File, threads: &'static Semaphore) -> DiskFile {
+    pub fn new(file: File, is_local: bool, threads: &'static Semaphore) -> DiskFile {
         DiskFile {
-            windows: is_local(&file).then(Mutex::default),
+            windows: is_local.then(Mutex::default),
             file: Some((file, Descriptor::count())),
             threads,
         }
@@ -52,6 +56,24 @@ impl DiskFile {
         let since = *self.windows.as_ref()?.lock().get(&window)?;
         (clock::now() < since + STAYS_CACHED)
             .then(|| wanted.start..wanted.end.min((window + 1) * WINDOW))
+    }
+
+    /// Finds out whether a file of this `length` is [`cached`](Self::cached), if it is short.
+    pub fn try_cached(&self, length: u64) {
+        let Some(windows) = &self.windows else {
+            return;
+        };
+        if length > LONGEST_TRIED || self.cached(&(0..length)).is_some() {
+            return;
+        }
+        let mut scratch = Buffer::default();
+        let is_read = |offset| {
+            let count = TRIED_AT_ONCE.min((length - offset) as usize);
+            cached::read_at(self.file(), &mut scratch.room(count)[..count], offset).is_ok()
+        };
+        if (0..length).step_by(TRIED_AT_ONCE).all(is_read) {
+            windows.lock().insert(0, clock::now());
+        }
     }
 
     /// Blocks until there is something at `offset` for a worker. It gives that, up to `most` bytes,
@@ -96,7 +118,10 @@ impl DiskFile {
 impl Drop for DiskFile {
     /// Closing a deleted file frees its blocks, and closing a remote one tells its server.
     fn drop(&mut self) {
-        if let (Some(file), Ok(runtime)) = (self.file.take(), Handle::try_current()) {
+        let is_quick =
+            self.windows.is_some() && self.file().metadata().is_ok_and(|it| it.nlink() > 0);
+        if !is_quick && let Ok(runtime) = Handle::try_current() {
+            let file = self.file.take();
             runtime.spawn_blocking(move || drop(file));
         }
     }

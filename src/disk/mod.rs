@@ -1,6 +1,7 @@
 //! Bodies on disk: a site's files, and the spool. A worker makes no call here that may wait for a
 //! disk. Those run on other threads, and the worker takes only what the kernel has in memory.
 
+mod cached;
 mod file;
 mod reader;
 pub mod recent;

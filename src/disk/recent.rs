@@ -15,12 +15,11 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::root::{self, Content, Found, Representation, StaticFile};
-use super::{job, threads_of};
+use super::{cached, job, threads_of};
 use crate::config::Encoding;
-use crate::net::budget::{self, Charge};
+use crate::net::budget::{self, Charge, Level};
 use crate::net::clock;
 use crate::policy::compression::Accepted;
-use crate::stamp::Stamp;
 use crate::time::Time;
 
 /// An unused file is let go after this long, and so is any that another machine may change. Others
@@ -46,6 +45,8 @@ struct Recent {
     /// Names at the top of a root that lead nowhere, as an application's do beside a pool. Each has
     /// its uses since the last sweep, and when it was last seen to be absent.
     absent: HashMap<Box<[u8]>, (u128, Time)>,
+    /// Those of the roots that have been found to be local since the last sweep.
+    local_devices: Vec<u64>,
 }
 
 struct Entry {
@@ -77,75 +78,98 @@ pub fn find(
     now: Time,
 ) -> Option<Found<Rc<StaticFile>>> {
     let path = full_path(root, name);
-    RECENT.with_borrow_mut(|recent| match recent.by_path.get_mut(&*path) {
-        Some(entry) => {
-            (entry.is_current(&path, accepted, now)).then(|| Found::File(entry.file.clone()))
+    RECENT.with_borrow_mut(|recent| {
+        if let Some(entry) = recent.by_path.get_mut(&*path)
+            && entry.is_current(&path, accepted, now)
+        {
+            return Some(Found::File(entry.file.clone()));
         }
-        None => {
-            let first = memchr::memchr(b'/', &name[1..]).map_or(name.len(), |at| at + 1);
-            let top = &path[..path.len() - name.len() + first];
-            if recent.is_absent(top, now) {
-                return Some(Found::Nothing(root::ABSENT));
-            }
-            match system::look_up(&path)? {
-                Found::File(_) => None,
-                Found::Folder => Some(Found::Folder),
-                Found::Nothing(cause) => Some(Found::Nothing(cause)),
-            }
+        let first = memchr::memchr(b'/', &name[1..]).map_or(name.len(), |at| at + 1);
+        let top = &path[..path.len() - name.len() + first];
+        if recent.is_still_absent(top, now) {
+            return Some(Found::Nothing(root::ABSENT));
         }
+        let may_open = !budget::descriptors().reaches(Level::Short);
+        let opened = may_open.then(|| root::open_cached(root, name, &recent.local_devices));
+        let found = match opened.flatten() {
+            Some(found) => found,
+            None => match cached::look_up(&path)? {
+                Found::File(_) => return None,
+                Found::Folder => Found::Folder,
+                Found::Nothing(cause) => Found::Nothing(cause),
+            },
+        };
+        if matches!(found, Found::Nothing(_)) && recent.absent.len() < MOST_ABSENT && is_absent(top)
+        {
+            recent.absent.insert(top.into(), (0, now));
+        }
+        Some(recent.replace(&path, found, now))
     })
+}
+
+fn is_absent(path: &[u8]) -> bool {
+    matches!(cached::look_up(path), Some(Found::Nothing(_)))
 }
 
 /// Has another thread open `name`, and keeps the file for [`find`].
 pub async fn open(root: &Path, name: &[u8]) -> io::Result<Found<Rc<StaticFile>>> {
     let (path, opened) = (full_path(root, name), clock::now());
     let (threads, root, name) = (threads_of(root), root.to_owned(), name.to_owned());
-    let found = job(threads, move || root::open(&root, &name)).await;
+    let found = job(threads, move || root::open(&root, &name)).await?;
     RECENT.with_borrow_mut(|recent| {
-        let replaced = recent.by_path.remove(&*path).map_or(0, |old| old.weight);
-        recent.weight.set(recent.weight.bytes() - replaced);
-        Ok(match found? {
-            Found::File(file) => Found::File(recent.keep(&path, Rc::new(file), opened)),
-            Found::Folder => Found::Folder,
-            Found::Nothing(cause) => Found::Nothing(cause),
-        })
+        if let Found::File(file) = &found
+            && let Some(device) = file.local_device
+            && !recent.local_devices.contains(&device)
+        {
+            recent.local_devices.push(device);
+        }
+        Ok(recent.replace(&path, found, opened))
     })
 }
 
 /// Forgets the files that are too old at `now`. At [`Time::NEVER`] they all are.
 pub fn sweep(now: Time) {
-    RECENT.with_borrow_mut(
-        |Recent {
-             by_path,
-             weight,
-             absent,
-         }| {
-            absent.clear();
-            by_path.retain(|_, entry| match entry.file.is_local {
-                true => now < (entry.checked[0] + KEPT_FOR).min(entry.opened + KEPT_AT_MOST),
-                false => now < entry.opened + KEPT_FOR,
-            });
-            by_path.shrink_to(2 * by_path.len());
-            weight.set(by_path.values().map(|entry| entry.weight).sum());
-        },
-    );
+    RECENT.with_borrow_mut(|recent| {
+        recent.absent.clear();
+        // A device's number may go to another mount.
+        recent.local_devices.clear();
+        let by_path = &mut recent.by_path;
+        by_path.retain(|_, entry| match entry.file.local_device {
+            Some(_) => now < (entry.checked[0] + KEPT_FOR).min(entry.opened + KEPT_AT_MOST),
+            None => now < entry.opened + KEPT_FOR,
+        });
+        by_path.shrink_to(2 * by_path.len());
+        (recent.weight).set(by_path.values().map(|entry| entry.weight).sum());
+    });
 }
 
 impl Recent {
-    fn is_absent(&mut self, top: &[u8], now: Time) -> bool {
-        let is_absent = || matches!(system::look_up(top), Some(Found::Nothing(_)));
+    fn is_still_absent(&mut self, top: &[u8], now: Time) -> bool {
         let Some((uses, checked)) = self.absent.get_mut(top) else {
-            let is_absent = is_absent();
-            if is_absent && self.absent.len() < MOST_ABSENT {
-                self.absent.insert(top.into(), (0, now));
-            }
-            return is_absent;
+            return false;
         };
         *uses += 1;
         if *uses <= BURST || now >= *checked + BUSY_INTERVAL {
-            *checked = if is_absent() { now } else { Time::ZERO };
+            *checked = if is_absent(top) { now } else { Time::ZERO };
         }
         *checked != Time::ZERO
+    }
+
+    /// Puts what has been found in the place of what was kept.
+    fn replace(
+        &mut self,
+        path: &[u8],
+        found: Found<StaticFile>,
+        opened: Time,
+    ) -> Found<Rc<StaticFile>> {
+        if let Some(old) = self.by_path.remove(path) {
+            self.weight.set(self.weight.bytes() - old.weight);
+        }
+        match found {
+            Found::File(file) => Found::File(self.keep(path, Rc::new(file), opened)),
+            Found::Folder => Found::Folder,
+            Found::Nothing(cause) => Found::Nothing(cause),
+        }
     }
 
     fn keep(&mut self, path: &[u8], file: Rc<StaticFile>, opened: Time) -> Rc<StaticFile> {
@@ -184,7 +208,7 @@ impl Entry {
         let look_up = |encoding| {
             let mut path = FullPath::from_slice(path);
             path.extend_from_slice(root::suffix(encoding));
-            system::look_up(&path)
+            cached::look_up(&path)
         };
         if now > self.complete + KEPT_FOR {
             let is_known = |encoding| {
@@ -213,36 +237,5 @@ impl Entry {
         };
         let chosen = self.file.representation(accepted);
         is_same(&self.file.plain) && (chosen.description.encoding.is_none() || is_same(chosen))
-    }
-}
-
-#[cfg(target_os = "linux")]
-mod system {
-    use rustix::fs::*;
-    use rustix::io::Errno;
-
-    use super::{Found, Stamp, root};
-
-    /// `None` unless the kernel knows without asking a disk or a server. It follows any link, so
-    /// it can only confirm a file that has been opened properly.
-    pub fn look_up(path: &[u8]) -> Option<Found<Stamp>> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let found = match openat2(CWD, path, flags, Mode::empty(), ResolveFlags::CACHED) {
-            Err(Errno::NOENT | Errno::NOTDIR) => return Some(Found::Nothing(root::ABSENT)),
-            found => found.ok()?,
-        };
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        let status = statx(found, c"", flags, StatxFlags::BASIC_STATS).ok()?;
-        Some(match FileType::from_raw_mode(status.stx_mode.into()) {
-            FileType::Directory => Found::Folder,
-            _ => Found::File((&status).into()),
-        })
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-mod system {
-    pub fn look_up(_: &[u8]) -> Option<super::Found<super::Stamp>> {
-        None
     }
 }

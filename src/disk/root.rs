@@ -1,4 +1,4 @@
-//! Opening a site's file, and the compressed copies beside it. All of this blocks.
+//! Opening a site's file, and the compressed copies beside it.
 //!
 //! Nothing outside the root is opened, even while links change: the kernel is never left to follow
 //! one. A name with a link in it is resolved and checked first, and then opened link-free.
@@ -18,7 +18,7 @@ use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 
 use super::file::{DiskFile, is_local};
-use super::threads_of;
+use super::{cached, threads_of};
 use crate::config::Encoding;
 use crate::policy::compression::Accepted;
 use crate::policy::files::{self, Description};
@@ -35,6 +35,8 @@ const CLOCK_TICK: Duration = Duration::from_millis(20);
 const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::PATH);
 #[cfg(not(target_os = "linux"))]
 const FOLDER: OFlags = OFlags::DIRECTORY;
+/// A FIFO would otherwise wait for a writer.
+pub const FILE: OFlags = (OFlags::NONBLOCK.union(OFlags::NOCTTY)).union(OFlags::CLOEXEC);
 
 /// What a name leads to.
 pub enum Found<F> {
@@ -51,8 +53,8 @@ pub struct StaticFile {
     pub plain: Representation,
     /// The smallest first.
     pub(super) compressed: Vec<Representation>,
-    /// Only this machine can change it.
-    pub(super) is_local: bool,
+    /// Its root's device, if only this machine can change it.
+    pub(super) local_device: Option<u64>,
 }
 
 pub struct Representation {
@@ -90,96 +92,148 @@ pub fn suffix(encoding: Option<Encoding>) -> &'static [u8] {
     }
 }
 
+/// It blocks.
 pub fn open_folder(path: &Path) -> io::Result<OwnedFd> {
     let flags = FOLDER | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::empty())?)
 }
 
-/// `name` is one that [`files::name`] has given. An error is the machine's, not the name's.
-pub fn open(root: &Path, name: &[u8]) -> io::Result<Found<StaticFile>> {
-    let folder = match open_folder(root) {
-        Ok(folder) => folder,
+/// It blocks. `name` is one that [`files::name`] has given. An error is the machine's, not the name's.
+pub fn open(path: &Path, name: &[u8]) -> io::Result<Found<StaticFile>> {
+    let folder = match open_folder(path) {
+        Ok(folder) => File::from(folder),
         Err(error) => return nothing(error),
     };
-    let find = |encoding| {
-        let name = [&name[1..], suffix(encoding)].concat();
-        open_beneath(root, &folder, Path::new(OsStr::from_bytes(&name))).or_else(nothing)
+    let device = folder.metadata()?.dev();
+    let root = Root {
+        path,
+        local_device: is_local(&folder).then_some(device),
+        folder: folder.into(),
+        may_wait: true,
     };
-    let (file, metadata) = match find(None)? {
-        Found::File(found) => found,
-        Found::Folder => return Ok(Found::Folder),
-        Found::Nothing(cause) => return Ok(Found::Nothing(cause)),
-    };
-    let modified = (metadata.modified()?).clamp(UNIX_EPOCH, SystemTime::now().max(UNIX_EPOCH));
-    let describe = |encoding| Description::new(name, encoding, modified);
-    let (mut compressed, is_local) = (Vec::new(), is_local(&file));
-    for &encoding in Encoding::ALL {
-        if let Found::File((copy, of_copy)) = find(Some(encoding))?
-            && of_copy.mtime().saturating_add(OLDEST_COPY) >= metadata.mtime()
-        {
-            compressed.push(represent(root, copy, &of_copy, describe(Some(encoding)))?);
-        }
-    }
-    compressed.sort_by_key(|it| it.description.length);
-    let plain = represent(root, file, &metadata, describe(None))?;
-    Ok(Found::File(StaticFile {
-        plain,
-        compressed,
-        is_local,
-    }))
+    root.open(name)
 }
 
-fn represent(
-    root: &Path,
-    file: File,
-    metadata: &Metadata,
-    mut description: Description,
-) -> io::Result<Representation> {
-    let changed = Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
-    let is_settled = (UNIX_EPOCH.elapsed()).is_ok_and(|now| now.abs_diff(changed) > CLOCK_TICK);
-    let content = if metadata.len() <= LARGEST_IN_MEMORY {
-        let mut data = Vec::with_capacity(metadata.len() as usize);
-        file.take(metadata.len()).read_to_end(&mut data)?;
-        // By content, which is right even where a build gives all of its files one date.
-        description.identify(xxhash_rust::xxh3::xxh3_64(&data), data.len() as u64);
-        Content::Memory(data.into())
-    } else {
-        let seconds = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
-        let nanoseconds = seconds.wrapping_add(metadata.mtime_nsec() as u64);
-        description.identify(nanoseconds, metadata.len());
-        Content::Disk(Arc::new(DiskFile::new(file, threads_of(root))))
+/// The same with no wait, if the root is on one of `local_devices`, and the kernel has all that is
+/// needed in memory.
+pub fn open_cached(path: &Path, name: &[u8], local_devices: &[u64]) -> Option<Found<StaticFile>> {
+    let (folder, device) = cached::open_folder(path).filter(|it| local_devices.contains(&it.1))?;
+    let root = Root {
+        path,
+        folder,
+        local_device: Some(device),
+        may_wait: false,
     };
-    Ok(Representation {
-        description,
-        content,
-        stamp: is_settled.then(|| metadata.into()),
-    })
+    root.open(name).ok()
 }
 
-fn open_beneath(root: &Path, folder: &OwnedFd, name: &Path) -> io::Result<Found<(File, Metadata)>> {
-    let file = match open_without_links(folder, name) {
-        Err(Errno::LOOP | Errno::NOTDIR) => {
-            let target = root.join(name).canonicalize()?;
-            let Ok(inside) = target.strip_prefix(root.canonicalize()?) else {
-                return Ok(Found::Nothing("a link leads out of the root"));
-            };
-            // Kubernetes mounts each file of a volume as a link into a folder such as `..data`.
-            let mut names = inside.iter().map(OsStr::as_bytes);
-            if names.next_back().is_some_and(files::is_hidden)
-                || names.any(|name| files::is_hidden(name) && !name.starts_with(b".."))
+struct Root<'a> {
+    path: &'a Path,
+    folder: OwnedFd,
+    local_device: Option<u64>,
+    may_wait: bool,
+}
+
+impl Root<'_> {
+    fn open(&self, name: &[u8]) -> io::Result<Found<StaticFile>> {
+        let find = |encoding| {
+            let name = [&name[1..], suffix(encoding)].concat();
+            (self.open_beneath(Path::new(OsStr::from_bytes(&name)))).or_else(nothing)
+        };
+        let (file, metadata) = match find(None)? {
+            Found::File(found) => found,
+            Found::Folder => return Ok(Found::Folder),
+            Found::Nothing(cause) => return Ok(Found::Nothing(cause)),
+        };
+        let modified = (metadata.modified()?).clamp(UNIX_EPOCH, SystemTime::now().max(UNIX_EPOCH));
+        let describe = |encoding| Description::new(name, encoding, modified);
+        let mut compressed = Vec::new();
+        for &encoding in Encoding::ALL {
+            if let Found::File((copy, of_copy)) = find(Some(encoding))?
+                && of_copy.mtime().saturating_add(OLDEST_COPY) >= metadata.mtime()
             {
-                return Ok(Found::Nothing("a link leads to a dot file"));
+                compressed.push(self.represent(copy, &of_copy, describe(Some(encoding)))?);
             }
-            open_without_links(folder, inside)?
         }
-        opened => opened?,
-    };
-    let metadata = file.metadata()?;
-    Ok(match metadata.file_type() {
-        kind if kind.is_file() => Found::File((file, metadata)),
-        kind if kind.is_dir() => Found::Folder,
-        _ => Found::Nothing("it is not a regular file"),
-    })
+        compressed.sort_by_key(|it| it.description.length);
+        Ok(Found::File(StaticFile {
+            local_device: self.local_device.filter(|_| self.is_local(&file)),
+            plain: self.represent(file, &metadata, describe(None))?,
+            compressed,
+        }))
+    }
+
+    /// What was opened with no wait is on the root's own file system.
+    fn is_local(&self, file: &File) -> bool {
+        !self.may_wait || is_local(file)
+    }
+
+    fn represent(
+        &self,
+        file: File,
+        metadata: &Metadata,
+        mut description: Description,
+    ) -> io::Result<Representation> {
+        let changed = Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
+        let is_settled = (UNIX_EPOCH.elapsed()).is_ok_and(|now| now.abs_diff(changed) > CLOCK_TICK);
+        let content = if metadata.len() <= LARGEST_IN_MEMORY {
+            let mut data = Vec::with_capacity(metadata.len() as usize);
+            if self.may_wait {
+                file.take(metadata.len()).read_to_end(&mut data)?;
+            } else {
+                data.resize(metadata.len() as usize, 0);
+                cached::read_at(&file, &mut data, 0)?;
+            }
+            // By content, which is right even where a build gives all of its files one date.
+            description.identify(xxhash_rust::xxh3::xxh3_64(&data), data.len() as u64);
+            Content::Memory(data.into())
+        } else {
+            let seconds = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
+            let nanoseconds = seconds.wrapping_add(metadata.mtime_nsec() as u64);
+            description.identify(nanoseconds, metadata.len());
+            let is_local = self.is_local(&file);
+            Content::Disk(Arc::new(DiskFile::new(
+                file,
+                is_local,
+                threads_of(self.path),
+            )))
+        };
+        Ok(Representation {
+            description,
+            content,
+            stamp: is_settled.then(|| metadata.into()),
+        })
+    }
+
+    fn open_beneath(&self, name: &Path) -> io::Result<Found<(File, Metadata)>> {
+        let file = match self
+            .may_wait
+            .then(|| open_without_links(&self.folder, name))
+        {
+            None => cached::open_file(&self.folder, name)?,
+            Some(Err(Errno::LOOP | Errno::NOTDIR)) => {
+                let target = self.path.join(name).canonicalize()?;
+                let Ok(inside) = target.strip_prefix(self.path.canonicalize()?) else {
+                    return Ok(Found::Nothing("a link leads out of the root"));
+                };
+                // Kubernetes mounts each file of a volume as a link into a folder such as `..data`.
+                let mut names = inside.iter().map(OsStr::as_bytes);
+                if names.next_back().is_some_and(files::is_hidden)
+                    || names.any(|name| files::is_hidden(name) && !name.starts_with(b".."))
+                {
+                    return Ok(Found::Nothing("a link leads to a dot file"));
+                }
+                open_without_links(&self.folder, inside)?
+            }
+            Some(opened) => opened?,
+        };
+        let metadata = file.metadata()?;
+        Ok(match metadata.file_type() {
+            kind if kind.is_file() => Found::File((file, metadata)),
+            kind if kind.is_dir() => Found::Folder,
+            _ => Found::Nothing("it is not a regular file"),
+        })
+    }
 }
 
 fn open_without_links(root: &OwnedFd, name: &Path) -> Result<File, Errno> {
@@ -192,8 +246,7 @@ fn open_without_links(root: &OwnedFd, name: &Path) -> Result<File, Errno> {
     for name in names {
         folder = Some(open(folder.as_ref(), name, FOLDER)?);
     }
-    // A FIFO would otherwise wait for a writer.
-    open(folder.as_ref(), last, OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
+    open(folder.as_ref(), last, FILE).map(File::from)
 }
 
 fn nothing<F>(error: io::Error) -> io::Result<Found<F>> {
@@ -207,4 +260,36 @@ fn nothing<F>(error: io::Error) -> io::Result<Found<F>> {
             _ => return Err(error),
         },
     ))
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_worker_opens_only_what_has_no_link_on_a_device_that_it_knows() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        // Some file systems remember no absent name, and have no read that cannot wait.
+        for name in ["a", "a.gz", "a.br", "a.zst"] {
+            let file = File::create(root.join(name)).unwrap();
+            file.set_len(LARGEST_IN_MEMORY + 1).unwrap();
+        }
+        symlink("a", root.join("link")).unwrap();
+        symlink(".", root.join("here")).unwrap();
+        let device = [root.metadata().unwrap().dev()];
+        for (name, devices, is_opened) in [
+            ("/a", &device[..], true),
+            ("/a", &[], false),
+            ("/link", &device, false),
+            ("/here/a", &device, false),
+        ] {
+            assert!(matches!(open(root, name.as_bytes()), Ok(Found::File(_))));
+            let found = open_cached(root, name.as_bytes(), devices);
+            assert_eq!(found.is_some(), is_opened, "{name}");
+            assert!(found.is_none_or(|it| matches!(it, Found::File(file) if file.varies())));
+        }
+    }
 }

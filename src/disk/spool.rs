@@ -17,7 +17,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::file::DiskFile;
+use super::file::{DiskFile, is_local};
 use super::{FileReader, Job, Purpose, SPOOL_THREADS, Space, job, space};
 use crate::config;
 use crate::net::budget::{self, Charge};
@@ -180,7 +180,8 @@ impl Spool {
                 None => {
                     let file = create(&folder)?;
                     FILES.fetch_add(1, Relaxed);
-                    Arc::new(DiskFile::new(file, &SPOOL_THREADS))
+                    let is_local = is_local(&file);
+                    Arc::new(DiskFile::new(file, is_local, &SPOOL_THREADS))
                 }
             };
             let mut chunks = Vec::from_iter(chunks.iter().map(|chunk| IoSlice::new(chunk)));

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::rc::Rc;
 
+use smallvec::SmallVec;
+
 use crate::config::{Action, Files, Route};
 use crate::disk::{Content, FileReader, Found, StaticFile, recent};
 use crate::failure::{Failure, Reason};
@@ -49,7 +51,7 @@ async fn look_up(
         Ok(((origin, None), FileLookup::Missing))
     };
     let path = exchange.request.path();
-    let Some(mut name) = files::name(path).map(Vec::from) else {
+    let Some(mut name) = files::name(path).map(|it| SmallVec::<[u8; 128]>::from_slice(&it)) else {
         return missing(exchange, "dot files are never served");
     };
     // `strip_prefix` turns the prefix alone into `/`.
@@ -117,7 +119,10 @@ fn serve<C>(exchange: &Exchange<'_, C>, file: &StaticFile) -> Chosen {
     match &chosen.content {
         _ if part.is_empty() => {}
         Content::Memory(data) => reply.body = data.slice(part.start as usize..part.end as usize),
-        Content::Disk(file) => reader = Some(Box::new(FileReader::new(file.clone(), part))),
+        Content::Disk(file) => {
+            file.try_cached(chosen.description.length);
+            reader = Some(Box::new(FileReader::new(file.clone(), part)));
+        }
     }
     (Origin::Reply(reply), reader)
 }
