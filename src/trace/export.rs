@@ -30,7 +30,7 @@ use crate::net::tls::Connector;
 
 const MOST_QUEUED: usize = 16_384;
 const LARGEST_BATCH: usize = 1024;
-/// How long a span waits for others to be sent with it.
+/// How long a span waits for others to fill its batch.
 const DELAY: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -39,7 +39,8 @@ const LAST_TIMEOUT: Duration = Duration::from_secs(2);
 const LARGEST_REPLY: usize = 64 * 1024;
 
 static QUEUE: Mutex<VecDeque<Span>> = Mutex::new(VecDeque::new());
-static NOT_EMPTY: Notify = Notify::const_new();
+/// Notified when the queue gets its first span, and when it gets a whole batch.
+static GROWN: Notify = Notify::const_new();
 static SENT: AtomicU64 = AtomicU64::new(0);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
@@ -50,10 +51,17 @@ pub(super) fn queue(spans: Vec<Span>) {
         DROPPED.fetch_add(spans.len() as u64, Relaxed);
         return;
     }
-    if queue.is_empty() {
-        NOT_EMPTY.notify_one();
-    }
+    let before = queue.len();
     queue.extend(spans);
+    if before == 0 || (before < LARGEST_BATCH && queue.len() >= LARGEST_BATCH) {
+        GROWN.notify_one();
+    }
+}
+
+async fn until_queued(count: usize) {
+    while QUEUE.lock().len() < count {
+        GROWN.notified().await;
+    }
 }
 
 /// Spans so far, by what became of them.
@@ -148,17 +156,16 @@ impl Exporter {
             let mut is_failing = false;
             loop {
                 let due = async {
-                    NOT_EMPTY.notified().await;
-                    sleep(DELAY).await;
+                    until_queued(1).await;
+                    timeout(DELAY, until_queued(LARGEST_BATCH)).await.ok();
                 };
-                let is_last = tokio::select! {
-                    () = due => false,
-                    _ = &mut stopped => true,
-                };
-                send_all(&current, &mut is_failing).await;
-                if is_last {
-                    return;
+                tokio::select! {
+                    () = due => send_batch(&current, &mut is_failing).await,
+                    _ = &mut stopped => break,
                 }
+            }
+            while !QUEUE.lock().is_empty() {
+                send_batch(&current, &mut is_failing).await;
             }
         });
         let running = Some((stop, task));
@@ -179,35 +186,33 @@ impl Exporter {
     }
 }
 
-async fn send_all(current: &watch::Receiver<Option<Arc<Collector>>>, is_failing: &mut bool) {
-    while let Some(batch) = take_batch() {
-        let (count, collector) = (batch.len() as u64, current.borrow().clone());
-        let outcome = match collector {
-            Some(collector) => collector.send(batch).await,
-            None => Ok(count),
-        };
-        let dropped = outcome
-            .as_ref()
-            .map_or(count, |rejected| count.min(*rejected));
-        DROPPED.fetch_add(dropped, Relaxed);
-        SENT.fetch_add(count - dropped, Relaxed);
-        match (&outcome, std::mem::replace(is_failing, outcome.is_err())) {
-            (Err(cause), false) => warn!(cause, "the collector takes no spans; they are dropped"),
-            (Ok(_), true) => info!("the collector takes spans again"),
-            _ => {}
-        }
-        if *is_failing {
-            sleep(PAUSE_AFTER_FAILURE).await;
-        }
+async fn send_batch(current: &watch::Receiver<Option<Arc<Collector>>>, is_failing: &mut bool) {
+    let batch = take_batch();
+    let (count, collector) = (batch.len() as u64, current.borrow().clone());
+    let outcome = match collector {
+        Some(collector) => collector.send(batch).await,
+        None => Ok(count),
+    };
+    let dropped = outcome
+        .as_ref()
+        .map_or(count, |rejected| count.min(*rejected));
+    DROPPED.fetch_add(dropped, Relaxed);
+    SENT.fetch_add(count - dropped, Relaxed);
+    match (&outcome, std::mem::replace(is_failing, outcome.is_err())) {
+        (Err(cause), false) => warn!(cause, "the collector takes no spans; they are dropped"),
+        (Ok(_), true) => info!("the collector takes spans again"),
+        _ => {}
+    }
+    if *is_failing {
+        sleep(PAUSE_AFTER_FAILURE).await;
     }
 }
 
-fn take_batch() -> Option<Vec<Span>> {
+fn take_batch() -> Vec<Span> {
     let mut queue = QUEUE.lock();
-    let batch = match queue.len() {
+    match queue.len() {
         // The memory of a burst goes with its last batch.
         ..=LARGEST_BATCH => Vec::from(std::mem::take(&mut *queue)),
         _ => queue.drain(..LARGEST_BATCH).collect(),
-    };
-    (!batch.is_empty()).then_some(batch)
+    }
 }
