@@ -58,3 +58,20 @@ async fn a_mirror_that_hangs_or_dies_costs_only_copies() {
     assert_eq!(client.get("/").await.status, 200);
     assert_eq!(proxy.count("evenkeel_failures_total").await, 0);
 }
+
+#[tokio::test]
+async fn a_request_is_copied_even_if_the_cache_answers_it() {
+    let (backend, canary) = (Backend::manual(Http1), Backend::echo(Http1));
+    let config = Config::http([backend.address()])
+        .top(format!("pools.canary.backends = '{}'", canary.address()))
+        .route("pool = 'app'\ncache = true\nmirror.pool = 'canary'");
+    let proxy = Proxy::start(config).await;
+    let mut client = proxy.client(Http1).await;
+    let answer = async {
+        let fresh = [("cache-control", "max-age=600")];
+        (backend.next().await.1).send(response(200, &fresh, full("stored")));
+    };
+    tokio::join!(client.get("/"), answer);
+    assert_eq!(client.get("/").await.text(), "stored");
+    proxy.wait_for_metric(&copies("answered"), 2).await;
+}
