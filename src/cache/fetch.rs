@@ -3,7 +3,7 @@
 //! Those who wait are told only that the fetch is over, and look again. So each is given a reply by
 //! the same rules as any later request.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::StatusCode;
@@ -49,13 +49,17 @@ pub enum Outcome {
     FailedAlone(Failure),
 }
 
-/// Those who wait for one fetch.
-#[derive(Clone)]
-pub struct Followers(watch::Sender<Outcome>);
+/// Those who wait for one fetch. Mostly there are none, so the first makes the channel.
+#[derive(Clone, Default)]
+pub struct Followers(Arc<OnceLock<watch::Sender<Outcome>>>);
 
 impl Followers {
     pub fn count(&self) -> usize {
-        self.0.receiver_count()
+        self.0.get().map_or(0, watch::Sender::receiver_count)
+    }
+
+    fn join(&self) -> watch::Receiver<Outcome> {
+        self.0.get_or_init(watch::Sender::default).subscribe()
     }
 }
 
@@ -156,7 +160,7 @@ impl Store {
             match (separate, slots.fetches.get(&*lookup.key)) {
                 _ if !is_unchanged => Some(Turn::LookAgain),
                 (Some(separate), _) if may_fetch => Some(fetch(Claim::Separate(separate))),
-                (None, Some(followers)) => Some(Turn::Follow(followers.0.subscribe())),
+                (None, Some(followers)) => Some(Turn::Follow(followers.join())),
                 _ => (!may_fetch).then_some(Turn::Pass),
             }
         };
@@ -164,7 +168,7 @@ impl Store {
         turn.unwrap_or_else(|| {
             self.change(|slots| {
                 without_leading(slots).unwrap_or_else(|| {
-                    let followers = Followers(watch::Sender::default());
+                    let followers = Followers::default();
                     (slots.fetches).insert(lookup.key[..].into(), followers.clone());
                     fetch(Claim::Leads(followers))
                 })
@@ -355,7 +359,7 @@ impl Fetch {
 
     fn is_listed(&self, slots: &Slots) -> bool {
         let listed = slots.fetches.get(&*self.key);
-        matches!((listed, &self.claim), (Some(it), Claim::Leads(own)) if it.0.same_channel(&own.0))
+        matches!((listed, &self.claim), (Some(it), Claim::Leads(own)) if Arc::ptr_eq(&it.0, &own.0))
     }
 }
 
@@ -367,7 +371,10 @@ impl Drop for Fetch {
                     slots.fetches.remove(&*self.key);
                 }
             });
-            followers.0.send_replace(std::mem::take(&mut self.outcome));
+            // Nobody can join a fetch that is no longer listed.
+            if let Some(sender) = followers.0.get() {
+                sender.send_replace(std::mem::take(&mut self.outcome));
+            }
         }
     }
 }

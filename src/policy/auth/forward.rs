@@ -69,11 +69,17 @@ impl Policy {
         if request.fields.all(Name::ContentType).any(is_grpc) {
             fields.remove(Name::ContentType);
         }
-        // Some servers prefer these to the ones below.
-        let rivals = ["x-original-method", "x-original-uri", "x-original-url"];
-        fields.retain(|name| !rivals.iter().any(|it| same_variable(name, it.as_bytes())));
-        fields.set(b"X-Forwarded-Method", request.method.as_str().as_bytes());
-        fields.set(b"X-Forwarded-Uri", request.target());
+        // Some servers prefer the last three to the first two.
+        let replaced = [
+            "x-forwarded-method",
+            "x-forwarded-uri",
+            "x-original-method",
+            "x-original-uri",
+            "x-original-url",
+        ];
+        fields.retain(|name| !replaced.iter().any(|it| same_variable(name, it.as_bytes())));
+        fields.push(b"X-Forwarded-Method", request.method.as_str().as_bytes());
+        fields.push(b"X-Forwarded-Uri", request.target());
         let question = Request::new(Method::GET, auth.path.as_bytes(), request.version, fields);
         let forward = self.forward(self.route_of(decision), Some(auth.pool), now)?;
         Ok((

@@ -22,38 +22,62 @@ use crate::wire::NoClient;
 
 pub struct Subrequest {
     pub request: Request,
-    pub body: Bytes,
-    /// From [`Decision::for_subrequest`].
-    pub decision: Decision,
-    pub forward: Forward,
+    /// It has the request's body.
+    pub client: NoClient,
     /// The trace to which its attempts are added.
     pub trace: Option<Rc<Trace>>,
+    decision: Decision,
 }
 
 impl Subrequest {
-    /// Reads the whole response. `most_kept` gives, for its head, the size of body that is kept, or
-    /// `None` to drop the body. A larger one is a failure.
-    pub async fn send(
-        mut self,
-        conn: &ClientConnection,
-        snapshot: &Rc<FrontendSnapshot>,
-        task: &TaskHandle,
-        most_kept: impl FnOnce(&Response) -> Option<usize>,
-    ) -> Result<(Response, Bytes), Failure> {
-        let (mut client, mut timer, now) =
-            (NoClient::sending(self.body), Timer::default(), clock::now());
-        let mut exchange = Exchange {
+    /// One with no body, on the route and for the client of `parent`.
+    pub fn new<C>(parent: &Exchange<'_, C>, request: Request) -> Subrequest {
+        Subrequest {
+            request,
+            client: NoClient::default(),
+            trace: parent.record.trace.clone(),
+            decision: parent.decision.for_subrequest(),
+        }
+    }
+
+    /// Its exchange, ready for an origin. `timer` and `task` are those of the task that runs it.
+    pub fn begin<'a>(
+        &'a mut self,
+        conn: &'a ClientConnection,
+        snapshot: &'a Rc<FrontendSnapshot>,
+        (timer, task): (&'a mut Timer, &'a TaskHandle),
+    ) -> Exchange<'a, NoClient> {
+        let (decision, now) = (self.decision.for_subrequest(), clock::now());
+        let mut record = RequestRecord::open(decision.client_ip, now);
+        record.trace = self.trace.take();
+        Exchange {
             conn,
             snapshot,
             request: &mut self.request,
-            end: ClientEnd::new(&mut client, &mut timer, task, snapshot, self.decision.route),
-            record: RequestRecord::open(self.decision.client_ip, now),
-            decision: self.decision,
+            end: ClientEnd::new(&mut self.client, timer, task, snapshot, decision.route),
+            record,
+            decision,
             now,
-        };
-        exchange.record.trace = self.trace;
-        let mut answer = origin::open(&mut exchange, Origin::Pool(self.forward)).await?;
-        let Exchange { end, record, .. } = &mut exchange;
+        }
+    }
+}
+
+impl Exchange<'_, NoClient> {
+    /// Asks a pool, and reads the whole response. `most_kept` gives, for its head, the size of body
+    /// that is kept, or `None` to drop the body. A larger one is a failure.
+    pub async fn send(
+        &mut self,
+        forward: Forward,
+        most_kept: impl FnOnce(&Response) -> Option<usize>,
+    ) -> Result<(Response, Bytes), Failure> {
+        let mut answer = origin::open(self, Origin::Pool(forward)).await?;
+        let Exchange {
+            conn,
+            snapshot,
+            end,
+            record,
+            ..
+        } = self;
         if let Some(most) = most_kept(&answer.head) {
             end.client.keep_up_to(most);
         }

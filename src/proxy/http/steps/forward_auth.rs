@@ -1,5 +1,6 @@
 //! The step that asks another server whether a request may pass. Only a 2xx lets it.
 
+use std::future::poll_fn;
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
@@ -9,10 +10,9 @@ use crate::failure::{Failure, Reason};
 use crate::message::Response;
 use crate::net::clock;
 use crate::policy::Reply;
+use crate::proxy::blame;
 use crate::proxy::http::exchange::Exchange;
 use crate::proxy::http::subrequest::Subrequest;
-use crate::proxy::wait::Waiter;
-use crate::time::Time;
 use crate::wire::ClientCodec;
 
 /// Of a reply that goes to the client, such as a login page.
@@ -38,24 +38,22 @@ async fn ask(
     exchange: &mut Exchange<'_, impl ClientCodec>,
     auth: &ForwardAuth,
 ) -> Result<(Response, Bytes), Failure> {
-    let (conn, snapshot, task) = (exchange.conn, exchange.snapshot, exchange.end.task);
+    let (conn, snapshot) = (exchange.conn, exchange.snapshot);
     let (policy, opened) = (&snapshot.plan.policy, exchange.record.opened);
     let (request, mut forward) =
         policy.auth_request(auth, &exchange.decision, exchange.request, opened)?;
     // For the whole question, with its queue and retries.
     let timeout = snapshot.pool(auth.pool).plan.settings.timeouts.response;
     forward.deadline = forward.deadline.min(exchange.now.deadline(timeout));
-    let question = Subrequest {
-        request,
-        body: Bytes::new(),
-        decision: exchange.decision.for_subrequest(),
-        forward,
-        trace: exchange.record.trace.clone(),
-    };
+    let (mut question, end) = (Subrequest::new(exchange, request), &mut exchange.end);
+    let mut question = question.begin(conn, snapshot, (end.timer, end.task));
     let most_kept = |head: &Response| (!head.status.is_success()).then_some(LARGEST_REPLY);
-    let answer = question.send(conn, snapshot, task, most_kept);
-    let answer = exchange.end.wait(Time::NEVER, answer).await?;
-    let answer = answer.unwrap_or_else(|| Err(crate::proxy::blame::deadline()));
+    let answer = tokio::select! {
+        biased;
+        gone = poll_fn(|cx| end.client.poll_gone(cx)) => return Err(blame::client(gone)),
+        answer = question.send(forward, most_kept) => answer,
+    };
+    drop(question);
     answer.map_err(|failure| {
         exchange.record.pool = Some(auth.pool);
         let cause = match failure.reason {

@@ -10,14 +10,15 @@ use std::time::Duration;
 use crate::config::Priority;
 use crate::message::{Body, Name};
 use crate::net::budget::Charge;
-use crate::net::clock;
-use crate::policy::Places;
+use crate::net::{Timer, clock};
+use crate::policy::{Forward, Places};
 use crate::proxy::FrontendSnapshot;
 use crate::proxy::client::ClientConnection;
 use crate::proxy::http::exchange::Exchange;
 use crate::proxy::http::subrequest::Subrequest;
 use crate::proxy::overload::{Kind, Resource, Usage};
 use crate::telemetry::MirrorResult;
+use crate::wire::NoClient;
 
 const LARGEST_BODY: usize = 1 << 20;
 /// For a copy and its whole reply.
@@ -35,15 +36,13 @@ pub fn run<C>(exchange: &mut Exchange<'_, C>) {
     let Some(place) = place.filter(|_| !is_large && !is_short()) else {
         return;
     };
+    let mut subrequest = Subrequest::new(exchange, request.clone());
+    // The request's trace may end before the copy does.
+    subrequest.trace = None;
     let copy = Box::new(PendingCopy {
         conn: exchange.conn.detached(),
-        subrequest: Subrequest {
-            request: request.clone(),
-            body: Default::default(),
-            decision: exchange.decision.for_subrequest(),
-            forward,
-            trace: None,
-        },
+        subrequest,
+        forward,
         body: Vec::new(),
         charge: Charge::default(),
         _place: place,
@@ -71,6 +70,7 @@ impl Drop for Counted {
 struct PendingCopy {
     conn: ClientConnection,
     subrequest: Subrequest,
+    forward: Forward,
     body: Vec<u8>,
     charge: Charge,
     _place: Box<Places>,
@@ -79,12 +79,7 @@ struct PendingCopy {
 
 impl PendingCopy {
     fn spawn(mut self: Box<Self>) {
-        let Subrequest {
-            request,
-            body,
-            forward,
-            ..
-        } = &mut self.subrequest;
+        let (request, forward) = (&mut self.subrequest.request, &mut self.forward);
         if !request.body.is_empty() {
             request
                 .fields
@@ -93,7 +88,7 @@ impl PendingCopy {
                 .fields
                 .add(Name::ContentLength, self.body.len().to_string().as_bytes());
             request.body = Body::Sized(self.body.len() as u64);
-            *body = std::mem::take(&mut self.body).into();
+            self.subrequest.client = NoClient::sending(std::mem::take(&mut self.body).into());
         }
         forward.priority = Priority::Optional;
         forward.deadline = forward.deadline.min(clock::now() + LONGEST);
@@ -106,7 +101,9 @@ impl PendingCopy {
         let task =
             (conn.frontend).register(Kind::Other, Ipv4Addr::UNSPECIFIED.into(), Usage::REQUEST);
         task.attach().await;
-        let sent = self.subrequest.send(conn, &snapshot, &task, |_| None);
+        let mut timer = Timer::default();
+        let mut exchange = self.subrequest.begin(conn, &snapshot, (&mut timer, &task));
+        let sent = exchange.send(self.forward, |_| None);
         self.result.1 = match conn.frontend.unless_closing(sent).await {
             Some(Ok(_)) => MirrorResult::Answered,
             Some(Err(failure)) => {

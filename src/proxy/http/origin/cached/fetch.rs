@@ -13,14 +13,13 @@ use crate::failure::Failure;
 use crate::message::{Request, Response};
 use crate::net::Timer;
 use crate::policy::Forward;
-use crate::proxy::http::client_end::ClientEnd;
 use crate::proxy::http::discard;
 use crate::proxy::http::exchange::Exchange;
 use crate::proxy::http::origin::{Answer, DetachedBody, OriginBody, pool};
+use crate::proxy::http::subrequest::Subrequest;
 use crate::proxy::overload::{Kind, Usage};
-use crate::proxy::record::RequestRecord;
 use crate::time::Time;
-use crate::wire::{ClientCodec, NoClient};
+use crate::wire::ClientCodec;
 
 pub enum Fetched<'a> {
     /// With the head as the backend sent it.
@@ -51,15 +50,22 @@ pub async fn run<'a>(
     fetch: Fetch,
     stale: Option<&Arc<Entry>>,
 ) -> Result<Fetched<'a>, Failure> {
-    let (original, began) = (exchange.request.clone(), exchange.now);
+    let (began, request) = (exchange.now, &*exchange.request);
+    let may_change = stale.is_some()
+        || request.method != Method::GET
+        || request.fields.names().any(is_narrowing);
+    let original = may_change.then(|| request.clone());
     exchange.end.followers = fetch.followers();
     // A request that goes separately, with nothing stored, may as well get a 304 of its own.
-    if stale.is_some() || exchange.end.followers.is_some() {
+    if stale.is_some() || (may_change && exchange.end.followers.is_some()) {
         ask_for_whole(exchange.request);
     }
     let validated = stale.filter(|it| it.add_validators(&mut exchange.request.fields));
     let opened = pool::open(exchange, forward).await;
-    (*exchange.request, exchange.end.followers) = (original, None);
+    exchange.end.followers = None;
+    if let Some(original) = original {
+        *exchange.request = original;
+    }
     let mut answer = match opened {
         Ok(answer) => answer,
         Err(failure) => {
@@ -102,16 +108,20 @@ pub fn detach(answer: &mut Answer<'_>) -> DetachedBody {
     }
 }
 
-/// Drops what would make the reply of use to this client alone.
 fn ask_for_whole(request: &mut Request) {
+    request.method = Method::GET;
+    request.fields.retain(|name| !is_narrowing(name));
+}
+
+/// Whether such a field makes the reply of use to this client alone.
+fn is_narrowing(name: &[u8]) -> bool {
     const NARROWING: [&[u8]; 4] = [
         b"if-none-match",
         b"if-modified-since",
         b"if-range",
         b"range",
     ];
-    request.method = Method::GET;
-    (request.fields).retain(|name| !NARROWING.iter().any(|it| name.eq_ignore_ascii_case(it)));
+    NARROWING.iter().any(|it| name.eq_ignore_ascii_case(it))
 }
 
 /// Runs `fetch` in a task of its own, with a copy of the request.
@@ -122,22 +132,16 @@ pub fn spawn<C>(
     stale: Option<Arc<Entry>>,
 ) {
     let (conn, snapshot) = (exchange.conn.detached(), exchange.snapshot.clone());
-    let (mut request, decision) = (exchange.request.clone(), exchange.decision.for_subrequest());
-    let (forward, now, trace) = (*forward, exchange.now, exchange.record.trace.clone());
-    let task = (conn.frontend).register(Kind::Other, decision.client_ip, Usage::NEW_REQUEST);
+    let (mut subrequest, forward) = (
+        Subrequest::new(exchange, exchange.request.clone()),
+        *forward,
+    );
+    let client = exchange.decision.client_ip;
+    let task = (conn.frontend).register(Kind::Other, client, Usage::NEW_REQUEST);
     tokio::task::spawn_local(async move {
         task.attach().await;
-        let (mut client, mut timer) = (NoClient::default(), Timer::default());
-        let mut exchange = Exchange {
-            conn: &conn,
-            snapshot: &snapshot,
-            request: &mut request,
-            end: ClientEnd::new(&mut client, &mut timer, &task, &snapshot, decision.route),
-            record: RequestRecord::open(decision.client_ip, now),
-            decision,
-            now,
-        };
-        exchange.record.trace = trace;
+        let mut timer = Timer::default();
+        let mut exchange = subrequest.begin(&conn, &snapshot, (&mut timer, &task));
         let fetched = run(&mut exchange, &forward, fetch, stale.as_ref());
         if let Some(Err(failure)) = conn.frontend.unless_closing(fetched).await {
             exchange.record.route = Some(exchange.decision.route);

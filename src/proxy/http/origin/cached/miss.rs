@@ -7,7 +7,7 @@ use http::{Method, StatusCode};
 
 use super::fetch::{self, Fetched, is_error, timing};
 use super::status::{CacheStatus, Why};
-use super::{answer, from_store, lookup};
+use super::{answer, from_store};
 use crate::cache::{Bypass, Entry, FrontendCache, Lookup, Outcome, Reuse, Turn, Url};
 use crate::failure::{Failure, Side};
 use crate::net::clock;
@@ -39,8 +39,9 @@ pub async fn open<'a>(
     exchange: &mut Exchange<'a, impl ClientCodec>,
     forward: &Forward,
     cache: &'a FrontendCache,
+    lookup: Result<Lookup<'a>, Bypass>,
 ) -> Result<Answer<'a>, Failure> {
-    let lookup = match lookup(exchange, forward, cache) {
+    let lookup = match lookup {
         Ok(lookup) => lookup,
         Err(why) => return bypass(exchange, forward, cache, why).await,
     };

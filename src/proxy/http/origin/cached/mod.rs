@@ -39,24 +39,26 @@ pub async fn open<'a>(
 ) -> Result<Answer<'a>, Failure> {
     // A client that pipelines requests could otherwise keep the worker to itself.
     tokio::task::coop::consume_budget().await;
-    if let Some(answer) = hit(exchange, forward, cache) {
+    let pool = &exchange.snapshot.pool(forward.pool).plan.settings;
+    exchange.end.limit(exchange.request, forward, pool);
+    let mut lookup = lookup(exchange, forward, cache);
+    if let Ok(lookup) = &mut lookup
+        && let Some(answer) = hit(exchange, lookup, cache)
+    {
         return Ok(answer);
     }
-    Box::pin(miss::open(exchange, forward, cache)).await
+    Box::pin(miss::open(exchange, forward, cache, lookup)).await
 }
 
 /// The answer if a fresh reply is stored, with no wait and no allocation.
-fn hit<'a>(
-    exchange: &mut Exchange<'a, impl ClientCodec>,
-    forward: &Forward,
-    cache: &'a FrontendCache,
+fn hit<'a, C>(
+    exchange: &Exchange<'a, C>,
+    lookup: &mut Lookup,
+    cache: &FrontendCache,
 ) -> Option<Answer<'a>> {
-    let pool = &exchange.snapshot.pool(forward.pool).plan.settings;
-    exchange.end.limit(exchange.request, forward, pool);
-    let mut lookup = lookup(exchange, forward, cache).ok()?;
-    let entry = cache.store.find(&mut lookup, &exchange.request.fields)?;
+    let entry = cache.store.find(lookup, &exchange.request.fields)?;
     (lookup.reuse(&entry, exchange.now)).filter(|reuse| *reuse == Reuse::Fresh)?;
-    from_store(exchange, &lookup, entry, CacheStatus::Hit)
+    from_store(exchange, lookup, entry, CacheStatus::Hit)
 }
 
 #[inline]
