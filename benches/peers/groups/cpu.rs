@@ -147,7 +147,7 @@ pub fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Res
     // Load that ends by itself is run again for longer if a slow start used up its time.
     for allowance in [250, 1000, 4000].map(Duration::from_millis) {
         let load = traffic.start(lab, proxy, lab.round + allowance)?;
-        let cost = window(lab, &load, proxy, origin);
+        let cost = window(lab, traffic, &load, proxy, origin);
         let covered = !load.has_ended();
         load.stop().map_err(named)?;
         if covered {
@@ -158,7 +158,13 @@ pub fn round(lab: &Lab, traffic: Traffic, proxy: &Proxy, origin: &Origin) -> Res
 }
 
 /// Measures in the midst of the load, which leaves out opening and closing its connections.
-fn window(lab: &Lab, load: &Running, proxy: &Proxy, origin: &Origin) -> Result<f64> {
+fn window(
+    lab: &Lab,
+    traffic: Traffic,
+    load: &Running,
+    proxy: &Proxy,
+    origin: &Origin,
+) -> Result<f64> {
     let advance = |requests: usize| -> Result<()> {
         let wanted = load.count(origin)? + requests as u64;
         let done = || load.has_ended() || load.count(origin).is_ok_and(|count| count >= wanted);
@@ -167,7 +173,9 @@ fn window(lab: &Lab, load: &Running, proxy: &Proxy, origin: &Origin) -> Result<f
             .ok_or("the load has stalled".into())
     };
     let features = &proxy.plan.features;
-    advance(2 * (feature::connections(features) + feature::backends(features)))?;
+    advance(
+        2 * (feature::connections(features) + feature::backends(features)) + traffic.to_learn(),
+    )?;
     // Only now: a peer listens before it has forked its worker.
     let family = proxy.process.family();
     // Both ends of the window fall where a request begins, which matters when they are few.

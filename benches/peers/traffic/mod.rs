@@ -45,6 +45,9 @@ pub const BROWSER_HEADERS: [(&str, &str); 8] = [
 pub const MESSAGE: &[u8; 64] =
     b"\0\0\0\0\x3b\x0a\x39xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx";
 
+/// Of the traffic that is spread over many.
+const PATHS: usize = 10_000;
+
 /// The paths of [`Feature::Site`], and the percent of the requests that each gets.
 pub const SITE: [(&str, usize); 10] = [
     ("/static/4k.png", 16),
@@ -127,6 +130,11 @@ impl Traffic {
             _ => return Tool::wrk(lab, self, plan).map(running),
         };
         clients.map(Running::Clients)
+    }
+
+    /// The requests after which a proxy has every file open, or every reply stored.
+    pub fn to_learn(self) -> usize {
+        if self == Self::Local(None) { PATHS } else { 0 }
     }
 
     pub fn path(self) -> &'static str {

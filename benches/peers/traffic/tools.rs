@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use super::{MESSAGE, SITE, Traffic, credentials};
+use super::{MESSAGE, PATHS, SITE, Traffic, credentials};
 use crate::Result;
 use crate::certificates::HOST;
 use crate::dialect::Plan;
@@ -130,7 +130,7 @@ fn script(traffic: Traffic, plan: &Plan) -> String {
         }
         Traffic::Spread | Traffic::Local(None) => {
             let routes = find!(plan.features, Feature::Routes(by, count) => (by, count));
-            let (by, count) = routes.unwrap_or((feature::Match::Prefix, 10_000));
+            let (by, count) = routes.unwrap_or((feature::Match::Prefix, PATHS));
             let requests = scattered(count).map(|n| by.request(n));
             let list: String = requests
                 .map(|(host, path)| format!("{{'{host}', '{path}'}},\n"))
