@@ -263,10 +263,10 @@ impl Lease {
 
     #[inline]
     fn count_reply(&self, status: StatusCode, error: Option<ErrorKind>) {
-        let responses = &self.backend.outcomes.responses;
-        responses.count_reply(status);
+        let outcomes = &self.backend.outcomes;
+        outcomes.replies.count(status);
         if let Some(error) = error {
-            responses.count_error(error);
+            outcomes.responses.count_error(error);
         }
     }
 

@@ -8,6 +8,7 @@ pub(super) mod outcomes;
 pub(super) mod responses;
 pub(super) mod shared;
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
@@ -20,7 +21,7 @@ use self::health::{Availability, HealthState, State};
 use self::latency::{LatencyEwma, Slowdown};
 use self::member::{Member, NameHash};
 use self::outcomes::Outcomes;
-use self::responses::{ResponseTotals, Responses};
+use self::responses::ResponseTotals;
 use self::shared::{LeaseKind, PoolShared};
 use crate::config::{Address, MaxActive};
 
@@ -50,11 +51,11 @@ pub(super) struct Slot {
     pub kind: LeaseKind,
 }
 
-/// One backend of a pool. What a request writes comes first, next to the count of the `Arc` that its lease holds.
+/// One backend of a pool. What a request writes comes first, on the cache line that has the counts of
+/// the `Arc` that its lease holds.
 #[repr(C)]
 pub struct Backend {
     started: AtomicU64,
-    finished: AtomicU64,
     pub(super) latency: LatencyEwma,
     pub(super) outcomes: Outcomes,
     limit: AtomicU32,
@@ -79,12 +80,24 @@ pub struct Backend {
     pub(super) adaptive: Mutex<Option<Box<AdaptiveLimit>>>,
 }
 
+const CACHE_LINE: usize = 64;
+/// The two counts that an `Arc` keeps before its value.
+const ARC_COUNTS: usize = 2 * size_of::<usize>();
+
+const _: () = {
+    let written = ARC_COUNTS + offset_of!(Backend, outcomes) + Outcomes::WRITTEN;
+    assert!(written <= CACHE_LINE, "a request would write a second line");
+    let read = ARC_COUNTS + offset_of!(Backend, limit);
+    assert!(read >= CACHE_LINE, "selection would read a written line");
+    // `align(64)` would part the counts from the rest. mimalloc starts a block this large on a line.
+    assert!(ARC_COUNTS + size_of::<Backend>() > 4 * CACHE_LINE);
+};
+
 impl Backend {
     pub(super) fn new(member: Arc<Member>, shared: Arc<PoolShared>) -> Backend {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Backend {
             started: AtomicU64::new(0),
-            finished: AtomicU64::new(0),
             latency: LatencyEwma::default(),
             outcomes: Outcomes::default(),
             slowdown: Slowdown::default(),
@@ -135,8 +148,8 @@ impl Backend {
     #[inline]
     pub fn active(&self) -> u32 {
         // In this order, a race can only overstate it.
-        let finished = self.finished.load(SeqCst);
-        (self.selected() - finished) as u32
+        let finished = self.outcomes.finished.load(SeqCst);
+        (self.selected() as u32).wrapping_sub(finished)
     }
 
     /// The leases ever given.
@@ -146,7 +159,7 @@ impl Backend {
     }
 
     pub fn responses(&self) -> ResponseTotals {
-        self.outcomes.responses.totals(self.selected())
+        (self.outcomes.responses).totals(self.selected(), &self.outcomes.replies)
     }
 
     pub fn limit(&self) -> Option<u32> {
@@ -219,7 +232,7 @@ impl Backend {
     #[inline]
     fn is_under(&self, limit: u32, started: u64) -> bool {
         let ended = match limit & ADAPTIVE {
-            0 => self.finished.load(SeqCst) as u32,
+            0 => self.outcomes.finished.load(SeqCst),
             _ => self.outcomes.attempts(),
         };
         // Negative if others have come and gone since `started` was read.
@@ -265,7 +278,7 @@ impl Backend {
 
     #[inline]
     pub(super) fn free_slot(&self) {
-        self.finished.fetch_add(1, SeqCst);
+        self.outcomes.finished.fetch_add(1, SeqCst);
     }
 
     /// An adaptive limit that stays adaptive keeps what it has learned.
@@ -297,9 +310,7 @@ impl Backend {
     /// Takes over from the backend of the same name at another address.
     pub(super) fn succeed(&mut self, old: &Backend) {
         *self.started.get_mut() = old.selected();
-        *self.finished.get_mut() = *self.started.get_mut();
-        self.outcomes = Outcomes::after(*self.started.get_mut());
-        self.outcomes.responses = Responses::from(old.responses());
+        self.outcomes = Outcomes::after(*self.started.get_mut(), old.responses());
         *self.failures.get_mut() = old.failures.load(Relaxed);
         self.health.get_mut().inherit_drain(&old.health.lock());
     }
@@ -344,5 +355,25 @@ fn limit_word(adaptive: &AdaptiveLimit) -> u32 {
 impl std::fmt::Debug for Backend {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::alloc::{GlobalAlloc, Layout};
+
+    use mimalloc::MiMalloc;
+
+    use super::*;
+
+    #[test]
+    #[expect(unsafe_code, reason = "the tests run on another allocator")]
+    fn the_allocator_starts_each_backend_on_a_cache_line() {
+        let (in_arc, _) = (Layout::new::<[usize; 2]>().extend(Layout::new::<Backend>())).unwrap();
+        for _ in 0..1000 {
+            // SAFETY: the size is not zero.
+            let block = unsafe { MiMalloc.alloc(in_arc) };
+            assert_eq!(block.addr() % CACHE_LINE, 0);
+        }
     }
 }

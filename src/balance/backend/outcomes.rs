@@ -6,11 +6,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use super::latency::{from_log, to_log};
-use super::responses::Responses;
+use super::responses::{Replies, ResponseTotals, Responses};
 
 /// Each attempt is counted once, in `timed` or in `untimed`: at its reply's head, or else at its end.
-///
-/// A healthy request writes only the first three fields, and the count that follows them.
 #[derive(Default)]
 #[repr(C)]
 pub struct Outcomes {
@@ -18,6 +16,9 @@ pub struct Outcomes {
     timed: AtomicU64,
     untimed: AtomicU32,
     slow: AtomicU32,
+    /// The leases that have ended. It wraps.
+    pub finished: AtomicU32,
+    pub replies: Replies,
     pub responses: Responses,
     gathered_timed: AtomicU64,
     gathered_untimed: AtomicU32,
@@ -52,9 +53,15 @@ pub struct Counts {
 }
 
 impl Outcomes {
+    /// How many of its first bytes a request may write, unless it fails or gets a 5xx.
+    pub const WRITTEN: usize = std::mem::offset_of!(Outcomes, replies) + Replies::BELOW_500;
+
     /// Goes on from `attempts` that are over.
-    pub fn after(attempts: u64) -> Outcomes {
+    pub fn after(attempts: u64, totals: ResponseTotals) -> Outcomes {
         Outcomes {
+            finished: AtomicU32::new(attempts as u32),
+            replies: totals.into(),
+            responses: totals.into(),
             untimed: AtomicU32::new(attempts as u32),
             gathered_untimed: AtomicU32::new(attempts as u32),
             ..Outcomes::default()
@@ -119,7 +126,7 @@ impl Outcomes {
         self.gathered_timed.store(timed, Relaxed);
         self.gathered_untimed.store(untimed, Relaxed);
         let timed = u64::from(new_timed as u32);
-        Some(Counts {
+        let counts = Counts {
             attempts: timed + u64::from(new_untimed),
             timed,
             slow: self.slow.swap(0, Relaxed).into(),
@@ -130,7 +137,9 @@ impl Outcomes {
             repeated_silences: self.repeated_silences.swap(0, Relaxed).into(),
             log_latencies: new_timed >> 32,
             silent_micros: self.silent_micros.swap(0, Relaxed),
-        })
+        };
+        self.responses.add(&counts, &self.replies);
+        Some(counts)
     }
 }
 

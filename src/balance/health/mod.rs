@@ -26,6 +26,8 @@ pub(super) struct HealthTracker {
     pub backends: Vec<Arc<Backend>>,
     /// No longer members, and perhaps still at work.
     pub removed: Vec<Arc<Backend>>,
+    /// The sets of earlier layouts, until no worker has them. To free a large one would hold it up.
+    pub replaced: Vec<Arc<BackendSet>>,
     /// What the operator last said of a configured entry, or of the whole pool. It covers members that
     /// come later.
     pub drained_by_hand: BTreeMap<String, Drain>,
@@ -50,6 +52,7 @@ impl HealthTracker {
             layout,
             backends: Vec::new(),
             removed: Vec::new(),
+            replaced: Vec::new(),
             drained_by_hand: BTreeMap::new(),
             up: 0,
             ejections: 0,

@@ -92,18 +92,16 @@ fn owners(layout: &Layout) -> impl Fn(u64) -> Owners {
         undrained.clone().next().is_some(),
         undrained.all(|member| member.backup),
     );
-    let index = |rank: usize| layout.ranked[rank] as usize;
     move |key| {
         if let Some(count) = layout.settings.hash_replicas {
             return layout.nearest_members(key, count);
         }
-        let weight = |rank| {
-            let member = &layout.members[index(rank)];
+        let weight = |index: usize| {
+            let member = &layout.members[index];
             (!member.drain && member.backup == on_backups).then_some(member.weight)
         };
-        let ring = layout.ring.as_ref().filter(|_| has_any);
-        let rank = ring.and_then(|ring| ring.nearest(key, layout.heaviest, weight));
-        rank.map(index).into_iter().collect()
+        let owner = has_any.then(|| layout.nearest(key, layout.heaviest, weight));
+        owner.flatten().into_iter().collect()
     }
 }
 

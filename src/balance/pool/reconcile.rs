@@ -32,7 +32,14 @@ impl Pool {
     /// The slow half of [`Pool::reconcile`]. It changes nothing and holds no lock.
     pub fn prepare(&self, settings: Arc<config::Pool>, members: Vec<Member>) -> Prepared {
         let old = self.selector.set.load().layout.clone();
-        Prepared(Arc::new(Layout::new(settings, members, Some(&old))))
+        // A pool with no members may never have had a commit.
+        let is_same = !members.is_empty()
+            && Arc::ptr_eq(&old.settings, &settings)
+            && old.members.iter().map(Arc::as_ref).eq(&members);
+        Prepared(match is_same {
+            true => old,
+            false => Arc::new(Layout::new(settings, members, Some(&old))),
+        })
     }
 
     /// The quick half of [`Pool::reconcile`].
@@ -40,6 +47,10 @@ impl Pool {
         let settings = &*layout.settings;
         let mut tracker = self.health.lock();
         let previous = std::mem::replace(&mut tracker.layout, layout.clone());
+        if Arc::ptr_eq(&previous, &layout) {
+            return;
+        }
+        tracker.replaced.push(self.selector.set.load_full());
         let same_key = table_rules(&previous.settings).map(|rules| &rules.by)
             == table_rules(settings).map(|rules| &rules.by);
         if !same_key {
@@ -53,10 +64,13 @@ impl Pool {
         }
 
         let old = std::mem::take(&mut tracker.backends);
-        let known = tracker.removed.iter().chain(&old);
-        let known: HashMap<NameHash, _> = known.map(|b| (b.name_hash, b)).collect();
-        let backend_for = |member: &Arc<Member>| match known.get(&NameHash::of(&member.name)) {
-            Some(&known) if known.member.same_endpoint(member) => known.clone(),
+        let removed = HashMap::from_iter(tracker.removed.iter().map(|b| (b.name_hash, b)));
+        let known = |name| match previous.by_name.get(&name) {
+            Some(&index) => Some(&old[index]),
+            None => removed.get(&name).copied(),
+        };
+        let backend_for = |member: &Arc<Member>| match known(NameHash::of(&member.name)) {
+            Some(known) if known.member.same_endpoint(member) => known.clone(),
             namesake => {
                 let mut backend = Backend::new(member.clone(), self.shared.clone());
                 if let Some(namesake) = namesake {

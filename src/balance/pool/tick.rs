@@ -1,5 +1,6 @@
 //! What only time moves: outliers, the collapse guard, ejections, slow start and sticky entries.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -35,7 +36,9 @@ impl Pool {
         } else if renewed {
             self.admission.reconsider_waiters(now);
         }
-        drop(tracker);
+        let unused = (tracker.replaced).extract_if(.., |set| Arc::strong_count(set) == 1);
+        let unused = Vec::from_iter(unused);
+        drop((tracker, unused));
         self.selector.sticky.sweep(table_rules(&settings), now);
         self.shared.p95.update();
         drop(self.settle_budget(settings.retry.budget, now));
@@ -47,7 +50,6 @@ impl Pool {
         for backend in &tracker.backends {
             if let Some(counts) = backend.outcomes.gather() {
                 total += counts;
-                backend.outcomes.responses.add_latencies(&counts);
                 if settings.passive.outliers {
                     tracker.outliers.add(backend, counts);
                 }

@@ -20,9 +20,7 @@ pub struct Layout {
     /// What the settings say, at hand for each request.
     pub is_keyed: bool,
     pub is_sharded: bool,
-    pub ring: Option<Arc<Ring>>,
-    /// From a rank on the ring to an index.
-    pub ranked: Vec<u32>,
+    pub ring: Option<Ring>,
     /// From a hashed key to the members that its pin or its range names, which may be none.
     pub named_owners: HashMap<u64, Arc<[usize]>>,
     /// Each member's cookie, if the pool issues one.
@@ -31,53 +29,47 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Of members with one name, the first counts. The ring of `old` is kept if no name changed.
+    /// Of members with one name, the first counts. What has not changed is shared with `old`.
     pub fn new(settings: Arc<config::Pool>, listed: Vec<Member>, old: Option<&Layout>) -> Layout {
         let mut by_name = HashMap::with_capacity(listed.len());
         let mut members = Vec::with_capacity(listed.len());
         for mut member in listed {
             member.weight = member.weight.clamp(1, config::Backend::MAX_WEIGHT);
-            by_name
-                .entry(NameHash::of(&member.name))
-                .or_insert_with(|| {
-                    members.push(Arc::new(member));
-                    members.len() - 1
-                });
+            let name = NameHash::of(&member.name);
+            by_name.entry(name).or_insert_with(|| {
+                let namesake = old.and_then(|old| Some(&old.members[*old.by_name.get(&name)?]));
+                let same = namesake.filter(|it| ***it == member).cloned();
+                members.push(same.unwrap_or_else(|| Arc::new(member)));
+                members.len() - 1
+            });
         }
+        let old_ring = old.and_then(|old| old.ring.as_ref());
         let mut layout = Layout {
             heaviest: members.iter().map(|it| it.weight).max().unwrap_or(1),
             is_keyed: settings.algorithm.is_keyed(),
             is_sharded: settings.is_sharded(),
+            ring: (settings.algorithm.has_ring()).then(|| Ring::new(&by_name, old_ring)),
             settings,
             members,
             by_name,
-            ring: None,
-            ranked: Vec::new(),
             named_owners: HashMap::new(),
             tokens: Vec::new(),
             by_token: HashMap::new(),
         };
-        if layout.settings.algorithm.has_ring() {
-            layout.build_ring(old);
-        }
         layout.index_named_owners();
         layout.issue_tokens();
         layout
     }
 
-    fn ranked_names(&self) -> impl Iterator<Item = &str> {
-        let name = |&index: &u32| self.members[index as usize].name.as_str();
-        self.ranked.iter().map(name)
-    }
-
-    fn build_ring(&mut self, old: Option<&Layout>) {
-        self.ranked = (0..self.members.len() as u32).collect();
-        let name = |&index: &u32| &self.members[index as usize].name;
-        self.ranked.sort_unstable_by_key(name);
-        let unchanged = old.filter(|old| old.ranked_names().eq(self.ranked_names()));
-        let kept = unchanged.and_then(|old| old.ring.clone());
-        let build = || Arc::new(Ring::new(&self.ranked_names().collect::<Vec<_>>()));
-        self.ring = Some(kept.unwrap_or_else(build));
+    /// As [`Ring::nearest`]. `None` if the pool has no ring.
+    #[inline]
+    pub fn nearest(
+        &self,
+        key: u64,
+        heaviest: u32,
+        weight: impl Fn(usize) -> Option<u32>,
+    ) -> Option<usize> {
+        (self.ring.as_ref()?).nearest(key, heaviest, weight, |index| &self.members[index].name)
     }
 
     /// Whether the member is in the zone that the pool prefers.

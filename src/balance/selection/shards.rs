@@ -34,16 +34,9 @@ impl Layout {
     /// The first `count` members that the ring gives `key`, at their configured weights.
     pub fn nearest_members(&self, key: u64, count: usize) -> Owners {
         let mut owners = Owners::new();
-        let Some(ring) = &self.ring else {
-            return owners;
-        };
         for _ in 0..count.min(self.members.len()) {
-            let weight = |rank: usize| {
-                let index = self.ranked[rank] as usize;
-                (!owners.contains(&index)).then(|| self.members[index].weight)
-            };
-            let rank = ring.nearest(key, self.heaviest, weight);
-            owners.extend(rank.map(|rank| self.ranked[rank] as usize));
+            let weight = |index| (!owners.contains(&index)).then(|| self.members[index].weight);
+            owners.extend(self.nearest(key, self.heaviest, weight));
         }
         owners
     }

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::balance::backend::member::NameHash;
 use crate::balance::selection::ring::Ring;
 
 const RING: &str = "algorithm='consistent_hash'\nhash_key='path'\n";
@@ -68,12 +69,13 @@ fn shares_deviate_from_the_weights_by_three_percent_at_most() {
         let names: Vec<_> = (10..10 + weights.len())
             .map(|n| format!("{prefix}{n}"))
             .collect();
-        let ring = Ring::new(&Vec::from_iter(names.iter().map(String::as_str)));
+        let members = names.iter().map(|name| NameHash::of(name));
+        let ring = Ring::new(&members.zip(0..).collect(), None);
         let (total, heaviest): (u32, _) = (weights.iter().sum(), weights[weights.len() - 1]);
         let mut shares = vec![0.0; weights.len()];
         for key in 0..KEYS {
             let owner = ring
-                .nearest(key, heaviest, |rank| Some(weights[rank]))
+                .nearest(key, heaviest, |it| Some(weights[it]), |it| &names[it])
                 .unwrap();
             shares[owner] += f64::from(total) / f64::from(weights[owner]) / KEYS as f64;
         }

@@ -18,13 +18,8 @@ pub fn pinned(set: &BackendSet, key: u64, wanted: impl Fn(usize) -> bool) -> Opt
 /// The nearest backend that is `wanted`. Some backend should be, or the search is long.
 #[inline]
 pub fn nearest(set: &BackendSet, key: u64, wanted: impl Fn(usize) -> bool) -> Option<usize> {
-    let layout = &set.layout;
-    let weight = |rank: usize| {
-        let index = layout.ranked[rank] as usize;
-        wanted(index).then(|| set.entries[index].weight)
-    };
-    let rank = layout.ring.as_ref()?.nearest(key, set.heaviest, weight)?;
-    Some(layout.ranked[rank] as usize)
+    let weight = |index| wanted(index).then(|| set.entries[index].weight);
+    set.layout.nearest(key, set.heaviest, weight)
 }
 
 /// The nearest backend with room that holds less than `factor` times its share of the pool's work.
