@@ -5,6 +5,7 @@
 
 // The vocabulary that every layer shares.
 pub mod blocking;
+pub mod columns;
 pub mod failure;
 pub mod message;
 pub mod stamp;

@@ -58,6 +58,9 @@ pub fn rate(per_second: f64) -> String {
 
 /// Text that cannot break a line or steer a terminal.
 pub fn printable(text: &str) -> String {
+    if !text.contains(char::is_control) {
+        return text.into();
+    }
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         match character.is_control() {

@@ -1,11 +1,11 @@
 //! The status report for a terminal.
 
 use anstyle::{AnsiColor, Style};
-use comfy_table::{CellAlignment, Table, presets};
 
 use super::Status;
 use super::cells::{Mark, Row, by_urgency, columns};
 use super::format::{Tone, printable};
+use crate::columns::align;
 
 const PLAIN: Style = Style::new();
 const BOLD: Style = PLAIN.bold();
@@ -60,29 +60,22 @@ fn grid<R: Row>(rows: &[&R]) -> Vec<String> {
     }
     let mut columns = columns(rows);
     columns.retain(|it| !matches!(it.mark, Mark::Graph(_)));
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING);
-    table.set_header(columns.iter().map(|it| it.title.to_uppercase()));
+    let mut cells = vec![Vec::from_iter(
+        columns.iter().map(|it| it.title.to_uppercase()),
+    )];
     for row in rows {
-        table.add_row(columns.iter().map(|it| printable(&(it.cell)(row))));
-    }
-    for (laid_out, column) in table.column_iter_mut().zip(columns) {
-        laid_out.set_padding((2, 0));
-        if column.is_number {
-            laid_out.set_cell_alignment(CellAlignment::Right);
-        }
+        cells.push(Vec::from_iter(
+            columns.iter().map(|it| printable(&(it.cell)(row))),
+        ));
     }
     // Only trouble has a colour, so that it stands out.
     let styles = rows.iter().map(|row| match row.tone() {
         Tone::Good => PLAIN,
         tone => colour(tone),
     });
-    let lines = table
-        .lines()
-        .zip([PLAIN.dimmed()].into_iter().chain(styles));
-    lines
-        .map(|(line, style)| paint(style, line.trim_end()))
-        .collect()
+    let lines = align(&cells, |column| columns[column].is_number);
+    let styled = lines.zip([PLAIN.dimmed()].into_iter().chain(styles));
+    Vec::from_iter(styled.map(|(line, style)| format!("{style}  {line}{style:#}")))
 }
 
 fn colour(tone: Tone) -> Style {

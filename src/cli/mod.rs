@@ -212,7 +212,11 @@ fn manual() -> io::Result<Vec<u8>> {
 
 /// A reader that has seen enough, as `head` has, is no error.
 fn print(text: &str) -> Result<(), Error> {
-    match writeln!(anstream::stdout(), "{}", text.trim_end()) {
+    // Straight to the output, each line would be a write of its own.
+    let choice = anstream::AutoStream::choice(&io::stdout());
+    let mut whole = anstream::AutoStream::new(Vec::new(), choice);
+    writeln!(whole, "{}", text.trim_end())?;
+    match io::stdout().write_all(&whole.into_inner()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

@@ -1,8 +1,7 @@
 //! The results, side by side in a terminal.
 
-use comfy_table::{CellAlignment, Table, presets};
-
 use super::outcome::Row;
+use crate::columns::align;
 
 /// A heading, and a row's cell if it has something to say.
 type Column = (&'static str, fn(&Row) -> Option<String>);
@@ -44,19 +43,12 @@ const COLUMNS: &[Column] = &[
 pub fn render(rows: &[Row]) -> String {
     let is_used = |(_, cell): &&Column| rows.iter().any(|row| cell(row).is_some());
     let columns = || COLUMNS.iter().filter(is_used);
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING);
-    table.set_header(columns().map(|(heading, _)| heading));
+    let mut cells = vec![Vec::from_iter(columns().map(|it| it.0.into()))];
     for row in rows {
-        table.add_row(columns().map(|(_, cell)| cell(row).unwrap_or_else(|| "-".into())));
+        let own = columns().map(|(_, cell)| cell(row).unwrap_or_else(|| "-".into()));
+        cells.push(own.collect());
     }
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if index > 0 {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
-    }
-    table.trim_fmt()
+    Vec::from_iter(align(&cells, |column| column > 0)).join("\n")
 }
 
 /// To three significant digits, or to a whole number if that is more.

@@ -57,20 +57,14 @@ struct Clues {
     paths: FilePaths,
     /// `admin.socket`.
     chosen: Option<PathBuf>,
-    variables: Variables,
 }
 
 /// Connects to the proxy that serves `file`, even if that file hangs. The error says where it
 /// looked, or whom it found.
 pub fn connect(file: &Path) -> Result<UnixStream, NotConnected> {
-    let ((sender, read), path) = (mpsc::channel(), file.to_owned());
-    std::thread::spawn(move || {
-        let clues = Clues {
-            paths: FilePaths::resolve(&path),
-            chosen: config::admin_socket(&path),
-            variables: variables(&path),
-        };
-        sender.send(clues).ok();
+    let read = start_reading(file, |path| Clues {
+        paths: FilePaths::resolve(path),
+        chosen: config::admin_socket(path),
     });
     if let Ok(clues) = read.recv_timeout(READ_TIMEOUT) {
         return find(file, clues);
@@ -78,9 +72,15 @@ pub fn connect(file: &Path) -> Result<UnixStream, NotConnected> {
     let unread = Clues {
         paths: FilePaths::as_written(file),
         chosen: None,
-        variables: Variables::new(),
     };
     find(file, unread).or_else(|failure| find(file, read.recv().map_err(|_| failure)?))
+}
+
+/// On a thread of its own, as the file may hang.
+fn start_reading<T: Send + 'static>(file: &Path, read: fn(&Path) -> T) -> mpsc::Receiver<T> {
+    let ((sender, outcome), path) = (mpsc::channel(), file.to_owned());
+    std::thread::spawn(move || sender.send(read(&path)).ok());
+    outcome
 }
 
 fn find(file: &Path, clues: Clues) -> Result<UnixStream, NotConnected> {
@@ -105,7 +105,8 @@ fn find(file: &Path, clues: Clues) -> Result<UnixStream, NotConnected> {
         let only = running.into_values().next();
         return only.ok_or_else(|| search.verdict(file));
     }
-    let path = choose(file, running, clues.variables).map_err(NotConnected::Other)?;
+    let variables = start_reading(file, variables).recv_timeout(READ_TIMEOUT);
+    let path = choose(file, running, variables.unwrap_or_default()).map_err(NotConnected::Other)?;
     (search.try_at(&path, true)).ok_or_else(|| search.verdict(file))
 }
 
