@@ -4,6 +4,7 @@
 //! `docs/architecture.md` follows one request through them.
 
 // The vocabulary that every layer shares.
+pub mod allocator;
 pub mod blocking;
 pub mod columns;
 pub mod failure;

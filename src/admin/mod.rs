@@ -4,7 +4,6 @@ mod cache;
 mod cells;
 mod certificates;
 mod cluster;
-mod config_files;
 pub mod control;
 mod explain;
 mod format;
@@ -25,7 +24,6 @@ mod table;
 mod url;
 
 pub use cache::purge;
-pub use config_files::ConfigFiles;
 pub use explain::{ExplainRequest, explain};
 pub use http::serve;
 pub use state::AdminState;

@@ -9,20 +9,27 @@ use crate::net::clock;
 use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
 use crate::time::Time;
 
-/// It has no name that the current snapshot has.
+/// It reports no name that the current snapshot has.
 #[derive(Default)]
 pub struct Removed {
     frontends: Vec<Arc<FrontendPlan>>,
     /// Each with the time of its removal.
     pools: Vec<(Arc<PoolPlan>, Time)>,
+    /// Earlier plans of any frontend, until no request has them. To free a large one would hold up
+    /// that request's worker.
+    replaced: Vec<Arc<FrontendPlan>>,
 }
 
 impl Removed {
     /// Takes in what `new` drops from `old`, and gives up what it brings back.
     pub fn follow(&mut self, old: &Snapshot, new: &Snapshot) {
+        if std::ptr::eq(old, new) {
+            return;
+        }
         let kept = HashSet::from_iter(new.frontends.iter().map(|it| &it.settings.name));
         self.frontends.extend(old.frontends.iter().cloned());
-        (self.frontends).retain(|plan| !kept.contains(&plan.settings.name));
+        let is_kept = |plan: &mut Arc<FrontendPlan>| kept.contains(&plan.settings.name);
+        (self.replaced).extend(self.frontends.extract_if(.., is_kept));
 
         let kept = HashSet::from_iter(new.pools.iter().map(|it| &it.settings.name));
         let now = clock::now();
@@ -33,6 +40,7 @@ impl Removed {
     /// A pool stays while a request holds it, as that request may yet take a backend.
     pub fn forget_finished(&mut self) {
         self.frontends.retain(has_connections);
+        self.replaced.retain(|plan| Arc::strong_count(plan) > 1);
         (self.pools).retain(|it| Arc::strong_count(&it.0) > 1 || report(it).is_some());
     }
 

@@ -11,13 +11,13 @@ use serde::Serialize;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
-use super::config_files::ConfigFiles;
 use super::history::History;
 use super::recent;
 use super::removed::Removed;
 use super::shares::Shares;
 use crate::balance::PoolReport;
 use crate::cluster::Cluster;
+use crate::config::Inputs;
 use crate::net::clock;
 use crate::packet::{Published, Traffic};
 use crate::proxy::{FrontendPlan, PoolPlan, Snapshot};
@@ -42,7 +42,7 @@ pub struct AdminState {
     pub(super) shares: Shares,
     pub(super) history: History,
     /// What is running was read from these, with those of them that differed when last compared.
-    files: Mutex<(Arc<ConfigFiles>, Vec<String>)>,
+    files: Mutex<(Arc<Inputs>, Vec<String>)>,
     pub(super) logs: Logs,
     pub(super) problems: ArcSwap<Problems>,
     pub(super) acme: ArcSwap<Vec<Arc<acme::Host>>>,
@@ -114,7 +114,7 @@ impl AdminState {
         self.problems.store(Arc::new(problems));
     }
 
-    pub fn publish_files(&self, files: Arc<ConfigFiles>) {
+    pub fn publish_files(&self, files: Arc<Inputs>) {
         *self.files.lock() = (files, Vec::new());
     }
 

@@ -16,10 +16,11 @@ use crate::policy::Decision;
 use crate::time::Time;
 
 /// The store, and each route's use of it.
+#[derive(Clone)]
 pub struct FrontendCache {
     pub store: Arc<Store>,
     /// By route index.
-    routes: Box<[Option<(Caching, RouteId)>]>,
+    routes: Arc<[Option<(Caching, RouteId)>]>,
 }
 
 /// What stands for a frontend and a route in a key.

@@ -29,6 +29,8 @@ const HOT_SHARE: f64 = 7.0 / 8.0;
 const IN_ORDER: usize = 40;
 /// A purge lets others have the store after looking at this many keys.
 const PURGED_AT_ONCE: usize = 1000;
+/// After a purge, tables that take more than this for each slot are made anew. A slot needs a tenth of it.
+const MOST_TABLE_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub struct Store {
@@ -61,13 +63,15 @@ struct Slot {
     weight: usize,
 }
 
+type Cache = unsync::Cache<Arc<[u8]>, Slot, ByWeight, foldhash::quality::RandomState, Evicted>;
+
 pub(super) struct Slots {
-    cache: unsync::Cache<Arc<[u8]>, Slot, ByWeight, foldhash::quality::RandomState, Evicted>,
+    cache: Cache,
     evicted: Evicted,
     /// The keys of `cache`, for finding those of a URL or a prefix.
     order: BTreeSet<Arc<[u8]>>,
     pub fetches: BTreeMap<Arc<[u8]>, Followers>,
-    /// The tables of `cache`, which do not shrink with it.
+    /// The tables of `cache`, which shrink only after a purge.
     tables: SetAside,
     replies: usize,
     size: usize,
@@ -117,7 +121,11 @@ impl Store {
     pub fn purge(&self, authority: Option<&[u8]>, target: &[u8], is_prefix: bool) -> usize {
         let (host, end) = (authority.map(key::host), if is_prefix { "" } else { " " });
         let is_on_host = |key: &[u8]| host.as_ref().is_none_or(|it| key::host_in(key) == &**it);
-        self.forget(&[target, end.as_bytes()].concat(), is_on_host)
+        let forgotten = self.forget(&[target, end.as_bytes()].concat(), is_on_host);
+        if forgotten > 0 {
+            self.change(Slots::shrink);
+        }
+        forgotten
     }
 
     fn forget(&self, prefix: &[u8], is_meant: impl Fn(&[u8]) -> bool) -> usize {
@@ -264,6 +272,16 @@ impl Slots {
         any
     }
 
+    /// The slots that are left start again as if they were new.
+    fn shrink(&mut self) {
+        if self.tables.bytes() > self.cache.len() * MOST_TABLE_BYTES {
+            let mut old = std::mem::replace(&mut self.cache, empty_cache(&self.evicted));
+            self.cache.set_capacity(old.capacity());
+            old.drain()
+                .for_each(|(key, slot)| self.cache.insert(key, slot));
+        }
+    }
+
     /// `size`, less a share for the pages that the allocator has only partly filled.
     fn usable(&self) -> usize {
         self.size - self.size / 10
@@ -289,18 +307,18 @@ impl Slots {
     }
 }
 
+fn empty_cache(evicted: &Evicted) -> Cache {
+    let mut options = OptionsBuilder::new();
+    let options = options.weight_capacity(8).hot_allocation(HOT_SHARE).build();
+    let options = options.expect("it has a capacity");
+    Cache::with_options(options, ByWeight, Default::default(), evicted.clone())
+}
+
 impl Default for Slots {
     fn default() -> Slots {
-        let mut options = OptionsBuilder::new();
-        let options = options.weight_capacity(8).hot_allocation(HOT_SHARE).build();
-        let (options, evicted) = (options.expect("it has a capacity"), Evicted::default());
+        let evicted = Evicted::default();
         Slots {
-            cache: unsync::Cache::with_options(
-                options,
-                ByWeight,
-                Default::default(),
-                evicted.clone(),
-            ),
+            cache: empty_cache(&evicted),
             evicted,
             order: BTreeSet::new(),
             fetches: BTreeMap::new(),

@@ -24,7 +24,7 @@ pub use reader::Inputs;
 pub use schema::schema;
 pub use settings::*;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Loaded {
     pub config: Config,
     pub warnings: Diagnostics,
@@ -34,24 +34,34 @@ pub struct Loaded {
 ///
 /// The error holds everything that is wrong with it, and the warnings too.
 pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
-    load_noting(path, &mut Inputs::default())
+    load_noting(path, &mut Inputs::default(), None)
 }
 
 /// As [`load`], and adds the other files that it read or looked for to `inputs`, even if it fails.
-pub fn load_noting(path: &Path, inputs: &mut Inputs) -> Result<Loaded, Diagnostics> {
-    read(Document::open(path)?, inputs)
+/// What `previous` shows to be valid is not checked again.
+pub fn load_noting(
+    path: &Path,
+    inputs: &mut Inputs,
+    previous: Option<&Config>,
+) -> Result<Loaded, Diagnostics> {
+    let scope = previous.map_or_else(Scope::default, Scope::after);
+    read(Document::open(path)?, inputs, scope)
 }
 
 /// As [`load`], for a file whose text is at hand.
 pub fn parse(text: &str, path: &Path) -> Result<Loaded, Diagnostics> {
-    read(Document::new(text, path), &mut Inputs::default())
+    read(
+        Document::new(text, path),
+        &mut Inputs::default(),
+        Scope::default(),
+    )
 }
 
-fn read(document: Document, inputs: &mut Inputs) -> Result<Loaded, Diagnostics> {
+fn read(document: Document, inputs: &mut Inputs, mut scope: Scope) -> Result<Loaded, Diagnostics> {
     let document = document.with_homes(declare::home).with_includes();
     let outcome = document.read(|root| {
         let mut config = Config::default();
-        config.fill(&root, &mut Scope::default());
+        config.fill(&root, &mut scope);
         config
     });
     inputs.append(document.into_inputs());
@@ -63,7 +73,7 @@ fn read(document: Document, inputs: &mut Inputs) -> Result<Loaded, Diagnostics> 
 pub fn admin_socket(path: &Path) -> Option<PathBuf> {
     let socket = |root: reader::Table| root.get("admin")?.table()?.get("socket")?.path();
     let document = Document::open(path).ok()?;
-    document.peek(socket).map(|socket| socket.path)
+    document.peek("socket", socket).map(|socket| socket.path)
 }
 
 /// The text of the file and of those that it includes, as far as they can be read.

@@ -141,6 +141,11 @@ thread_local! {
     static SPARE: RefCell<Vec<Storage>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Frees this thread's unused storage.
+pub fn free_spare_fields() {
+    SPARE.take();
+}
+
 #[derive(Clone)]
 pub struct Fields {
     storage: Storage,

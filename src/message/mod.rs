@@ -5,7 +5,7 @@
 
 mod fields;
 
-pub use fields::{Fields, Name, PackedFields, Span, members, same_variable};
+pub use fields::{Fields, Name, PackedFields, Span, free_spare_fields, members, same_variable};
 use http::{Method, StatusCode, Version};
 
 /// What follows a head.

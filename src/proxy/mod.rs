@@ -11,6 +11,7 @@ mod http;
 pub mod overload;
 mod plan;
 mod record;
+mod spares;
 mod tasks;
 mod tcp;
 mod tunnel;

@@ -149,6 +149,11 @@ impl TaskRegistry {
         self.table.borrow_mut().ledger = None;
     }
 
+    /// Gives up the room behind the last entry.
+    pub fn shrink(&self) {
+        self.table.borrow_mut().entries.shrink_to_fit();
+    }
+
     /// Every task that has not been evicted. `worker` goes into each report.
     pub fn survey(&self, worker: usize) -> Vec<TaskReport> {
         let entries = &self.table.borrow().entries;

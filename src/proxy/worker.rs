@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use rand::rngs::SmallRng;
 
 use super::overload::{Resource, TaskReport};
+use super::spares::Spares;
 use super::tasks::TaskRegistry;
 use super::{FrontendSnapshot, PoolPlan, Snapshot, WorkerFrontend, WorkerPool};
 use crate::net::{self, clock};
@@ -164,6 +165,7 @@ impl Worker {
 }
 
 async fn maintain(worker: Weak<Worker>) {
+    let mut spares = Spares::default();
     for tick in 0.. {
         tokio::time::sleep(TICK).await;
         let Some(worker) = worker.upgrade() else {
@@ -172,6 +174,7 @@ async fn maintain(worker: Weak<Worker>) {
         worker.flush_log();
         if tick % TICKS_PER_SWEEP == 0 {
             worker.sweep();
+            spares.sweep(&worker.shared.tasks);
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::sync::Arc;
 
 use crate::config::{Backend, Config, Diagnostics, Frontend, Pool, PoolId, Route, differences};
 
@@ -15,6 +16,7 @@ pub fn between(old: &Config, new: &Config) -> Vec<String> {
 
     let ids: HashMap<_, _> = new.pools.iter().map(|pool| &pool.name).zip(0..).collect();
     let same_pool = |id| PoolId(*ids.get(&old.pool(id).name).unwrap_or(&usize::MAX));
+    let keeps_ids = (0..old.pools.len()).all(|id| same_pool(PoolId(id)).0 == id);
     for pairing in pair(&old.frontends, &new.frontends, |it| &it.name) {
         match pairing {
             Added(it) => {
@@ -25,6 +27,8 @@ pub fn between(old: &Config, new: &Config) -> Vec<String> {
                 ));
             }
             Removed(it) => lines.push(format!("- frontend {}", it.name)),
+            Kept(before, after) if Arc::ptr_eq(before, after) => {}
+            Kept(before, after) if keeps_ids => lines.extend(frontend(before, after)),
             Kept(before, after) => lines.extend(frontend(&renumbered(before, same_pool), after)),
         }
     }
@@ -35,6 +39,7 @@ pub fn between(old: &Config, new: &Config) -> Vec<String> {
                 lines.push(format!("+ pool {} ({backends})", it.name));
             }
             Removed(it) => lines.push(format!("- pool {}", it.name)),
+            Kept(before, after) if Arc::ptr_eq(before, after) => {}
             Kept(before, after) => lines.extend(pool(before, after)),
         }
     }
@@ -54,7 +59,8 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 fn frontend(old: &Frontend, new: &Frontend) -> Vec<String> {
     let mut notes = differences(old, new, &["routes", "secrets"]);
-    let routes = pair(&old.routes, &new.routes, |it| &it.name);
+    let (before, after) = without_common_ends(&old.routes, &new.routes);
+    let routes = pair(before, after, |it| &it.name);
     let kept = routes.iter().filter_map(|pairing| match pairing {
         Kept(before, _) => Some(std::ptr::from_ref(*before)),
         _ => None,
@@ -75,7 +81,8 @@ fn frontend(old: &Frontend, new: &Frontend) -> Vec<String> {
 fn pool(old: &Pool, new: &Pool) -> Vec<String> {
     let notes = differences(old, new, &["backends"]);
     let backend = |it: &Backend| format!("backend {}/{}", new.name, it.name);
-    let backends = pair(&old.backends, &new.backends, |it| &it.name).into_iter();
+    let (before, after) = without_common_ends(&old.backends, &new.backends);
+    let backends = pair(before, after, |it| &it.name).into_iter();
     let backends = backends.filter_map(|pairing| match pairing {
         Added(it) => Some(format!("+ {}", backend(it))),
         Removed(it) => Some(format!("- {}", backend(it))),
@@ -98,6 +105,15 @@ enum Pairing<'a, T> {
     Kept(&'a T, &'a T),
 }
 use Pairing::{Added, Kept, Removed};
+
+fn without_common_ends<'a, T: PartialEq>(old: &'a [T], new: &'a [T]) -> (&'a [T], &'a [T]) {
+    let is_same = |(a, b): &(&T, &T)| a == b;
+    let start = old.iter().zip(new).take_while(is_same).count();
+    let (old, new) = (&old[start..], &new[start..]);
+    let backwards = old.iter().rev().zip(new.iter().rev());
+    let end = backwards.take_while(is_same).count();
+    (&old[..old.len() - end], &new[..new.len() - end])
+}
 
 /// Matches by name. What is in `new` comes first, in its order.
 fn pair<'a, T>(old: &'a [T], new: &'a [T], name: fn(&T) -> &String) -> Vec<Pairing<'a, T>> {

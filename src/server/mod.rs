@@ -50,8 +50,10 @@ mod signals;
 
 mod upgrade;
 
+use std::time::Duration;
+
 use sd_notify::NotifyState;
-use tokio::runtime::LocalRuntime;
+use tokio::runtime::{Builder, LocalOptions};
 use tracing::error;
 
 use crate::telemetry::Logs;
@@ -71,12 +73,17 @@ pub use source::{CheckedConfig, ConfigSource};
 use stop::Stop;
 use upgrade::Predecessor;
 
+/// A thread that has read the settings keeps its share of their pages until it ends.
+const IDLE_THREAD_TIMEOUT: Duration = Duration::from_millis(200);
+
 /// Serves until a signal or an upgrade ends it. It blocks the calling thread.
 pub fn run(source: ConfigSource) -> Result<(), Error> {
     if upgrade::detach()? {
         return Ok(());
     }
-    let runtime = LocalRuntime::new()?;
+    let runtime = (Builder::new_current_thread().enable_all())
+        .thread_keep_alive(IDLE_THREAD_TIMEOUT)
+        .build_local(LocalOptions::default())?;
     let mut logs = None;
     let outcome = runtime.block_on(async {
         let (signals, stop) = Signals::catch()?;
@@ -142,7 +149,7 @@ impl Server {
             &source, checked, discovery, inherited, capacity, logs, &stop,
         )
         .await?;
-        service.state.publish_files(reloader.files.clone());
+        service.state.publish_files(reloader.inputs.clone());
         let commands = Commands::open(&source, &service, control, draining).await?;
         Ok(Server {
             service,

@@ -68,6 +68,7 @@ pub fn build(
     let cache = old.cache.clone();
     let frontend = |((settings, tls), files): ((Arc<config::Frontend>, _), _)| {
         let old = old_frontends.get(&settings.name);
+        let unchanged = old.filter(|old| Arc::ptr_eq(&old.settings, &settings));
         Arc::new(FrontendPlan {
             policy: Policy::new(settings.clone(), old.map(|it| &it.policy))
                 .with_files(files)
@@ -75,8 +76,14 @@ pub fn build(
             log_fields: Arc::clone(&log_fields),
             sampler,
             tls,
-            cache: FrontendCache::new(&settings, &cache),
-            metrics: FrontendMetrics::new(settings.route_names(), old.map(|it| &*it.metrics)),
+            cache: match unchanged {
+                Some(old) => old.cache.clone(),
+                None => FrontendCache::new(&settings, &cache),
+            },
+            metrics: match unchanged {
+                Some(old) => old.metrics.clone(),
+                None => FrontendMetrics::new(settings.route_names(), old.map(|it| &*it.metrics)),
+            },
             connections: old.map(|it| it.connections.clone()).unwrap_or_default(),
             max_connections: packet::max_flows(&settings)
                 .unwrap_or_else(|| capacity.max_connections(&settings)),

@@ -15,7 +15,7 @@ use crate::net::clock;
 use crate::proxy::Snapshot;
 use crate::upstream::discovery::{Changes, Sources};
 use crate::upstream::probe::Probes;
-use crate::{balance, blocking};
+use crate::{allocator, balance, blocking};
 
 /// Whoever changes a pool holds this lock: a reload, a source's change, a drain, a handover.
 /// Nobody holds it while the settings are read.
@@ -93,11 +93,15 @@ impl Pools {
 }
 
 async fn tick(state: Arc<AdminState>) {
-    loop {
+    let ticks_per_purge = allocator::PURGE_INTERVAL.as_millis() / balance::TICK.as_millis();
+    for tick in 1.. {
         sleep(balance::TICK).await;
         state.forget_finished();
         for pool in state.snapshot().pools.iter().chain(&state.removed().pools) {
             pool.balance.tick(clock::now());
+        }
+        if tick % ticks_per_purge == 0 {
+            allocator::purge();
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A reload: read, stage, apply. A failure before the last step changes nothing.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,10 +12,9 @@ use super::commands::SOCKET_NEEDS_RESTART;
 use super::error::{Error, SHUTTING_DOWN};
 use super::service::{Service, Staged, open_logs};
 use super::service_manager::notify;
-use super::source::{CheckedConfig, ConfigSource, log_warnings};
+use super::source::{CheckedConfig, ConfigSource, LastLoad, log_warnings};
 use super::stop::Stop;
 use super::{changes, plans, watch};
-use crate::admin::ConfigFiles;
 use crate::blocking;
 use crate::config::Inputs;
 
@@ -22,9 +22,8 @@ use crate::config::Inputs;
 pub struct Reloader {
     source: ConfigSource,
     /// The files, as they were when they were last read.
-    inputs: Inputs,
-    /// The same files with their contents' hashes.
-    pub files: Arc<ConfigFiles>,
+    pub inputs: Arc<Inputs>,
+    last: Arc<LastLoad>,
     /// At most one task, which ends when the file is due to be read again.
     watching: JoinSet<()>,
     stop: Stop,
@@ -34,8 +33,8 @@ impl Reloader {
     pub fn new(source: ConfigSource, stop: Stop) -> Reloader {
         Reloader {
             source,
-            inputs: Inputs::default(),
-            files: Arc::default(),
+            inputs: Arc::default(),
+            last: Arc::default(),
             watching: JoinSet::new(),
             stop,
         }
@@ -50,17 +49,12 @@ impl Reloader {
             file.iter().for_each(|file| main.add_file(file));
             main
         });
-        (self.inputs, self.watching) = (main.await?, JoinSet::new());
-        let (source, mut inputs) = (self.source.clone(), self.inputs.clone());
-        let loading = blocking::with_files(move || {
-            let mut others = Inputs::default();
-            let checked = source.load_noting(&mut others);
-            inputs.append(others);
-            (checked, ConfigFiles::read(inputs.clone()), inputs)
-        });
-        let (checked, files, inputs) = loading.await?;
-        (self.inputs, self.files) = (inputs, Arc::new(files));
-        checked
+        (self.inputs, self.watching) = (Arc::new(main.await?), JoinSet::new());
+        let (loaded, others) = self.load().await?;
+        Arc::make_mut(&mut self.inputs).append(others);
+        let (checked, last) = loaded?;
+        self.last = Arc::new(last);
+        Ok(checked)
     }
 
     /// Returns when the file is due to be reloaded, and never unless `watch`. Safe to cancel.
@@ -102,7 +96,7 @@ impl Reloader {
         let warnings = staged.checked.warnings.clone();
         let changes = blocking::run(move || changes::between(&old, &new)).await?;
         service.apply(staged, logs).await?;
-        service.state.publish_files(self.files.clone());
+        service.state.publish_files(self.inputs.clone());
 
         log_warnings(&warnings);
         info!(took = ?began.elapsed(), changes = changes.join("; "), "reloaded");
@@ -117,7 +111,8 @@ impl Reloader {
     pub async fn dry_run(&self, service: &Service) -> Result<String, Error> {
         let staged = self.stop.unless_asked(async {
             self.refuse_without_file()?;
-            stage(service, self.load().await?).await
+            let (checked, _) = self.load().await?.0?;
+            stage(service, checked).await
         });
         let staged = staged.await.ok_or(SHUTTING_DOWN)?;
         let Staged {
@@ -141,9 +136,10 @@ impl Reloader {
         Ok(report.await?)
     }
 
-    async fn load(&self) -> Result<CheckedConfig, Error> {
-        let source = self.source.clone();
-        blocking::with_files(move || source.load()).await?
+    async fn load(&self) -> io::Result<(Result<(CheckedConfig, LastLoad), Error>, Inputs)> {
+        let (source, last, mut inputs) =
+            (self.source.clone(), self.last.clone(), Inputs::default());
+        blocking::with_files(move || (source.load_after(&last, &mut inputs), inputs)).await
     }
 
     fn refuse_without_file(&self) -> Result<(), Error> {

@@ -4,6 +4,8 @@ use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use super::capacity;
 use super::error::Error;
 use crate::acme;
@@ -43,6 +45,28 @@ pub struct CheckedConfig {
     pub(super) store: Option<Endpoint>,
 }
 
+/// What a load that succeeded leaves for the next, which then works only on what has changed.
+#[derive(Default)]
+pub(super) struct LastLoad {
+    /// The settings, if they are from a file, and what they were read from.
+    file: Option<(Loaded, Inputs)>,
+    /// By frontend.
+    terminators: HashMap<String, Terminator>,
+}
+
+impl LastLoad {
+    fn read(&self, path: &Path, inputs: &mut Inputs) -> Result<Loaded, Diagnostics> {
+        let Some((loaded, read)) = &self.file else {
+            return config::load_noting(path, inputs, None);
+        };
+        let Some(current) = read.if_unchanged() else {
+            return config::load_noting(path, inputs, Some(&loaded.config));
+        };
+        *inputs = current;
+        Ok(loaded.clone())
+    }
+}
+
 /// A pool's TLS toward its backends, where it has any.
 pub(super) struct Connectors {
     pub traffic: Option<Connector>,
@@ -59,21 +83,37 @@ impl ConfigSource {
 
     /// Reads files, and so blocks. It binds nothing and creates nothing.
     pub fn load(&self) -> Result<CheckedConfig, Error> {
-        self.load_noting(&mut Inputs::default())
+        let loaded = self.load_after(&LastLoad::default(), &mut Inputs::default());
+        loaded.map(|(checked, _)| checked)
     }
 
-    /// Also adds the files that `watch` follows to `inputs`, even if it fails.
-    pub(super) fn load_noting(&self, inputs: &mut Inputs) -> Result<CheckedConfig, Error> {
-        let Loaded {
-            config,
-            warnings: mut report,
-        } = match self {
-            ConfigSource::File(path) => config::load_noting(path, inputs),
+    /// Also sets `inputs` to the other files that `watch` follows, even if it fails.
+    pub(super) fn load_after(
+        &self,
+        last: &LastLoad,
+        inputs: &mut Inputs,
+    ) -> Result<(CheckedConfig, LastLoad), Error> {
+        let loaded = match self {
+            ConfigSource::File(path) => last.read(path, inputs),
             ConfigSource::Flags(listen, to, protocol) => config::from_flags(listen, to, *protocol),
             ConfigSource::Site(site) => site.settings(),
         }?;
+        let checked = CheckedConfig::new(loaded.clone(), last)?;
+        let terminators = loaded.config.frontends.iter().zip(&checked.terminators);
+        let terminators = terminators.filter_map(|(it, tls)| Some((it.name.clone(), tls.clone()?)));
+        let next = LastLoad {
+            terminators: terminators.collect(),
+            file: self.file().map(|_| (loaded, inputs.clone())),
+        };
+        Ok((checked, next))
+    }
+}
+
+impl CheckedConfig {
+    fn new(loaded: Loaded, last: &LastLoad) -> Result<CheckedConfig, Error> {
+        let (config, mut report) = (loaded.config, loaded.warnings);
         let terminators: Vec<_> = (config.frontends.iter())
-            .map(|frontend| Terminator::load(frontend, &mut report))
+            .map(|it| Terminator::load(it, last.terminators.get(&it.name), &mut report))
             .collect();
         let named_files = (config.frontends.iter())
             .map(|frontend| NamedFiles::load(frontend, &mut report))

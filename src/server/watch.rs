@@ -22,9 +22,9 @@ const SETTLE: Duration = Duration::from_secs(1);
 const INTERVAL_PER_FILE: Duration = Duration::from_micros(200);
 
 /// Returns once the files differ from what was `read`, and are due to be read again.
-pub async fn until_changed(read: Inputs) {
+pub async fn until_changed(read: Arc<Inputs>) {
     let interval = INTERVAL + INTERVAL_PER_FILE * read.file_count() as u32;
-    let mut watch = Watch::new(Arc::new(read));
+    let mut watch = Watch::new(read);
     loop {
         sleep(interval).await;
         let read = watch.read.clone();

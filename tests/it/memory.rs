@@ -1,4 +1,4 @@
-//! Memory stays small and flat, whatever clients do.
+//! Memory stays small and flat, whatever clients do, and returns after a burst.
 
 use std::io::Write;
 use std::net::TcpStream;
@@ -194,4 +194,98 @@ async fn a_gibibyte_to_a_slow_reader_leaves_memory_flat() {
     }
     let (proxy, client, server) = tunnel(Kind::Tcp, Pair::HTTP1, "").await;
     assert_flat(&proxy, server, client, 1024 * MIB).await;
+}
+
+/// Waits, with no traffic, until all but a sixth of the growth from `before` to `peak` is gone.
+async fn assert_returns(proxy: &Proxy, before: usize, peak: usize) {
+    assert!(
+        peak > before + 6 * MIB,
+        "from {before} to {peak} is no burst"
+    );
+    let most = before + (peak - before) / 6;
+    let is_back = async || proxy.memory().max(most);
+    eventually_eq("the memory's return", most, is_back).await;
+    println!("{before} bytes, then {peak}, then {}", proxy.memory());
+}
+
+#[tokio::test]
+async fn memory_returns_after_a_burst_of_connections() {
+    let (count, _turn) = descriptors(2500).await;
+    let pair = Pair {
+        client: Http1Tls,
+        backend: Http1,
+    };
+    let backend = Backend::named(Http1, "a");
+    let proxy = Proxy::start(Config::http([backend.address()]).over(pair).in_turn()).await;
+    let connect = async || {
+        let mut client = proxy.wire_over(pair.client).await;
+        assert_eq!(client.exchange(raw_get("/")).await.text(), "a");
+        client
+    };
+    let mut held = vec![connect().await];
+    let before = proxy.memory();
+    while held.len() < count {
+        held.push(connect().await);
+    }
+    let peak = proxy.memory();
+    drop(held);
+    assert_returns(&proxy, before, peak).await;
+}
+
+#[tokio::test]
+async fn memory_returns_after_a_burst_of_streams_with_large_bodies() {
+    let (_, _turn) = descriptors(2000).await;
+    let pair = Pair {
+        client: Http2,
+        backend: Http1,
+    };
+    let (proxy, backend) = manual_with(pair, Config::in_turn).await;
+    let (before, body) = (proxy.memory(), noise(100 * KIB));
+    let (mut clients, mut replies, mut responders) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..12 {
+        let mut client = proxy.client(Http2).await;
+        for _ in 0..80 {
+            replies.push(client.start_get("/").await);
+            responders.push(backend.next().await.1);
+        }
+        clients.push(client);
+    }
+    (responders.into_iter()).for_each(|it| it.send(ok(body.clone())));
+    join_all(replies.into_iter().map(Reply::of)).await;
+    let peak = proxy.memory();
+    drop(clients);
+    assert_returns(&proxy, before, peak).await;
+}
+
+#[tokio::test]
+async fn memory_returns_after_a_large_reload() {
+    let backend = Backend::named(Http1, "a");
+    let small = Config::http([backend.address()]);
+    let route = |config: Config, n| config.route(format!("path = '/{n}'\npool = 'app'"));
+    let proxy = Proxy::start(&small).await;
+    let before = proxy.memory();
+    proxy.reload((0..20_000).fold(small.clone(), route)).await;
+    let peak = proxy.memory();
+    proxy.reload(small).await;
+    assert_returns(&proxy, before, peak).await;
+}
+
+#[tokio::test]
+async fn memory_returns_after_a_purge_and_the_rest_is_still_cached() {
+    let (body, fresh) = (noise(20 * KIB), [("cache-control", "max-age=600")]);
+    let answer = move |_| std::future::ready(response(200, &fresh, full(body.clone())));
+    let backend = Backend::start(Http1, answer);
+    let proxy = Proxy::start(Config::http([backend.address()]).frontend("cache = true")).await;
+    let mut client = proxy.client(Http1).await;
+    client.get("/kept").await;
+    let before = proxy.memory();
+    for number in 0..1500 {
+        client.get(&format!("/purged/{number}")).await;
+    }
+    let peak = proxy.memory();
+    proxy.cli(&["purge", "/purged/", "--prefix"]).await;
+    assert_returns(&proxy, before, peak).await;
+    assert!(proxy.count("cache_bytes").await < 32 * KIB as u64);
+    let kept = client.get("/kept").await;
+    assert!(kept.header("cache-status").unwrap().contains("hit"));
 }

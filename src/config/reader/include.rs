@@ -8,7 +8,7 @@ use std::sync::Arc;
 use toml::Spanned;
 use toml::de::{DeArray, DeString, DeTable, DeValue};
 
-use super::inputs::{self, Glob};
+use super::inputs::Glob;
 use super::{Document, LARGEST_TEXT_MIB, Value, suggest};
 use crate::config::Diagnostic;
 use crate::config::diagnostic::Source;
@@ -37,9 +37,10 @@ pub(super) fn open(document: &Document, patterns: Value) -> Vec<Arc<Source>> {
         for path in paths.into_iter().flatten() {
             noted.add_file(&path);
             if path.canonicalize().is_ok_and(|file| !seen.insert(file)) {
+                noted.add_alias(&path);
                 continue;
             }
-            let text = inputs::read(&path, LARGEST_TEXT_MIB);
+            let text = noted.read(&path, LARGEST_TEXT_MIB);
             let Some(text) = text.map_or_else(|message| pattern.fail(message), Some) else {
                 continue;
             };

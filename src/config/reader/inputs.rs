@@ -4,9 +4,13 @@ use std::fs::{self, File};
 use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use glob::{MatchOptions, Pattern};
+use xxhash_rust::xxh3::xxh3_128;
 
+use super::LARGEST_TEXT_MIB;
 use crate::stamp::Stamp;
 
 /// Files with their stamps from just before they were read, so that no later change can be missed,
@@ -15,6 +19,8 @@ use crate::stamp::Stamp;
 pub struct Inputs {
     files: Vec<(PathBuf, Stamp)>,
     globs: Vec<(Glob, Matches)>,
+    /// Of the very texts that were read.
+    hashes: Arc<HashMap<PathBuf, u128>>,
 }
 
 type Matches = Result<Vec<PathBuf>, String>;
@@ -22,6 +28,22 @@ type Matches = Result<Vec<PathBuf>, String>;
 impl Inputs {
     pub fn add_file(&mut self, path: &Path) {
         self.files.push((path.into(), Stamp::of(path)));
+    }
+
+    /// A file's text. The error never quotes it.
+    pub(super) fn read(&mut self, path: &Path, largest_mib: usize) -> Result<String, String> {
+        let text = read(path, largest_mib)?;
+        Arc::make_mut(&mut self.hashes).insert(path.into(), xxh3_128(text.as_bytes()));
+        Ok(text)
+    }
+
+    /// For another path to a file that has been read.
+    pub(super) fn add_alias(&mut self, path: &Path) {
+        if !self.hashes.contains_key(path)
+            && let Some(hash) = hash(path)
+        {
+            Arc::make_mut(&mut self.hashes).insert(path.into(), hash);
+        }
     }
 
     pub(super) fn add_glob(&mut self, glob: Glob) -> Matches {
@@ -33,19 +55,11 @@ impl Inputs {
     pub fn append(&mut self, more: Inputs) {
         self.files.extend(more.files);
         self.globs.extend(more.globs);
+        Arc::make_mut(&mut self.hashes).extend(Arc::unwrap_or_clone(more.hashes));
     }
 
     pub fn file_count(&self) -> usize {
         self.files.len()
-    }
-
-    pub fn files(&self) -> &[(PathBuf, Stamp)] {
-        &self.files
-    }
-
-    /// The files that the patterns matched.
-    pub fn matched(&self) -> impl Iterator<Item = &PathBuf> {
-        (self.globs.iter()).flat_map(|(_, matches)| matches.iter().flatten())
     }
 
     /// The same files and patterns, as they are now.
@@ -54,8 +68,43 @@ impl Inputs {
         Inputs {
             files: (files.map(|(path, _)| (path.clone(), Stamp::of(path)))).collect(),
             globs: (globs.map(|(glob, _)| (glob.clone(), glob.matches()))).collect(),
+            hashes: self.hashes.clone(),
         }
     }
+
+    /// [`Inputs::current`], if to read them again would give the same texts. It trusts no stamp, as
+    /// two writes within a tick of the clock can leave the same one.
+    pub fn if_unchanged(&self) -> Option<Inputs> {
+        let current = self.current();
+        let is_same =
+            current.globs == self.globs && self.hashes.keys().all(|it| self.is_as_read(it));
+        is_same.then_some(current)
+    }
+
+    /// The files that have other contents now or are gone, and those that `include` would add.
+    pub fn changed(&self) -> Vec<String> {
+        let current = self.current();
+        let both = self.files.iter().zip(&current.files);
+        let touched = both.filter_map(|(read, now)| (read != now).then_some(&read.0));
+        let edited = touched.filter(|path| !self.is_as_read(path));
+        let known = HashSet::from_iter(self.files.iter().map(|(path, _)| path));
+        let matched = (current.globs.iter()).flat_map(|(_, matches)| matches.iter().flatten());
+        let added = matched.filter(|path| !known.contains(path));
+        let mut changed = Vec::from_iter(edited.chain(added).map(|it| it.display().to_string()));
+        changed.sort();
+        changed.dedup();
+        changed
+    }
+
+    fn is_as_read(&self, path: &Path) -> bool {
+        (self.hashes.get(path)).is_some_and(|&read| hash(path) == Some(read))
+    }
+}
+
+/// A pipe is not read: that would take its contents, or wait for them.
+fn hash(path: &Path) -> Option<u128> {
+    let text = path.is_file().then(|| read(path, LARGEST_TEXT_MIB))?;
+    Some(xxh3_128(text.ok()?.as_bytes()))
 }
 
 /// A path with wildcards, which work as a shell's do: they skip names that start with a dot, such
@@ -149,8 +198,7 @@ fn walk(path: &Path, segments: &[String], files: &mut Vec<PathBuf>) -> Result<()
     Ok(())
 }
 
-/// A file's text. The error never quotes it.
-pub(super) fn read(path: &Path, largest_mib: usize) -> Result<String, String> {
+fn read(path: &Path, largest_mib: usize) -> Result<String, String> {
     let (mut bytes, limit) = (Vec::new(), largest_mib << 20);
     let length = File::open(path)
         .and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes))

@@ -53,9 +53,13 @@ pub struct Document {
 
 impl Document {
     pub fn open(path: &Path) -> Result<Document, Diagnostics> {
-        let text = inputs::read(path, LARGEST_TEXT_MIB);
+        let mut inputs = Inputs::default();
+        let text = inputs.read(path, LARGEST_TEXT_MIB);
         let text = text.map_err(|message| Place::default().error(message))?;
-        Ok(Document::new(&text, path))
+        Ok(Document {
+            inputs: inputs.into(),
+            ..Document::new(&text, path)
+        })
     }
 
     /// `path` names the text in messages, and its folder is where relative paths start.
@@ -103,9 +107,14 @@ impl Document {
         }
     }
 
-    /// Reads what can be read of the main file, and reports nothing.
-    pub fn peek<T>(&self, read: impl FnOnce(Table) -> T) -> T {
-        let (root, _) = DeTable::parse_recoverable(&self.main.text);
+    /// Reads what can be read of the main file, up to the last table that may have `key`. It reports
+    /// nothing.
+    pub fn peek<T>(&self, key: &str, read: impl FnOnce(Table) -> T) -> T {
+        let text = &self.main.text;
+        // A key may be spelt with escapes.
+        let last = text.rfind(key).max(text.rfind('\\')).unwrap_or(0);
+        let end = text[last..].find("\n[").map_or(text.len(), |it| last + it);
+        let (root, _) = DeTable::parse_recoverable(&text[..end]);
         let value = read(Table::root(self, root.get_ref()));
         self.found.take();
         value
@@ -148,8 +157,9 @@ impl Document {
     /// A file's content without its last line end.
     fn secret(&self, path: PathBuf) -> Result<String, String> {
         let read = |path: &PathBuf| {
-            self.inputs.borrow_mut().add_file(path);
-            let text = inputs::read(path, LARGEST_SECRET_MIB)?;
+            let mut inputs = self.inputs.borrow_mut();
+            inputs.add_file(path);
+            let text = inputs.read(path, LARGEST_SECRET_MIB)?;
             let text = text.trim_start_matches('\u{feff}');
             if text.trim().is_empty() {
                 return Err(format!("{} is empty", path.display()));

@@ -1,6 +1,6 @@
 //! A table whose keys are fixed. Those that nobody asks for are reported when it is dropped.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -11,17 +11,31 @@ use crate::config::{Diagnostic, Place, Secret};
 
 pub struct Table<'a> {
     document: &'a Document,
-    /// In file order, each with its value at the same index of `values`.
-    keys: SmallVec<[&'a str; 8]>,
-    values: SmallVec<[Value<'a>; 8]>,
+    /// In file order.
+    entries: SmallVec<[Entry<'a>; 4]>,
     /// `None` for the file as a whole.
     span: Option<Range<usize>>,
-    asked: RefCell<SmallVec<[&'a str; 32]>>,
-    refused: RefCell<SmallVec<[&'a str; 8]>>,
+    /// What is suggested for an unknown key: those allowed or asked for, less those refused.
+    allowed: Cell<&'static [&'static str]>,
+    asked: RefCell<SmallVec<[&'static str; 16]>>,
+    refused: RefCell<SmallVec<[&'static str; 8]>>,
     /// Keys that have had their error, or need none.
     failed: RefCell<Vec<&'a str>>,
     /// Required keys that are absent, each with an example of its value.
     missing: RefCell<Vec<(&'static str, &'static str)>>,
+}
+
+struct Entry<'a> {
+    key: &'a str,
+    value: Value<'a>,
+    standing: Cell<Standing>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Unknown,
+    Known,
+    Refused,
 }
 
 impl<'a> Table<'a> {
@@ -30,11 +44,15 @@ impl<'a> Table<'a> {
         entries: &'a DeTable<'a>,
         span: Option<Range<usize>>,
     ) -> Table<'a> {
-        let values = SmallVec::from_iter(Value::all_of(document, entries));
+        let entry = |value: Value<'a>| Entry {
+            key: value.key(),
+            value,
+            standing: Cell::new(Standing::Unknown),
+        };
         Table {
             document,
-            keys: values.iter().map(|value: &Value| value.key()).collect(),
-            values,
+            entries: Value::all_of(document, entries).map(entry).collect(),
+            allowed: Cell::default(),
             span,
             asked: RefCell::default(),
             refused: RefCell::default(),
@@ -49,19 +67,17 @@ impl<'a> Table<'a> {
 
     /// The key's value, unless it is absent or was refused.
     pub fn get(&self, key: &'static str) -> Option<Value<'a>> {
-        if self.refused.borrow().contains(&key) {
-            return None;
-        }
         self.asked.borrow_mut().push(key);
-        self.find(key)
+        let entry = self.unrefused(key)?;
+        entry.standing.set(Standing::Known);
+        Some(entry.value)
     }
 
     /// Takes `keys` as asked for, unless they were refused.
-    pub fn allow(&self, keys: &[&'static str]) {
-        let mut asked = self.asked.borrow_mut();
-        asked.extend_from_slice(keys);
-        for refused in self.refused.borrow().iter() {
-            asked.retain(|key| key != refused);
+    pub fn allow(&self, keys: &'static [&'static str]) {
+        (self.asked.borrow_mut()).extend_from_slice(self.allowed.replace(keys));
+        for entry in self.unknown().filter(|it| keys.contains(&it.key)) {
+            entry.standing.set(Standing::Known);
         }
     }
 
@@ -72,8 +88,8 @@ impl<'a> Table<'a> {
 
     /// The key's value, unless it is absent, was refused or failed to be read.
     pub fn valid(&self, key: &str) -> Option<Value<'a>> {
-        let value = self.find(key)?;
-        (!self.failed(key) && !self.refused.borrow().contains(&key)).then_some(value)
+        let entry = self.unrefused(key)?;
+        (!self.failed(key)).then_some(entry.value)
     }
 
     pub fn failed(&self, key: &str) -> bool {
@@ -119,13 +135,13 @@ impl<'a> Table<'a> {
     /// Makes each of `keys` an error: it "means nothing" and then `where_`.
     pub fn refuse(&self, keys: &[&'static str], where_: &str) {
         for key in keys {
-            if let Some(value) = self.get(key) {
+            if let Some(entry) = self.unrefused(key) {
                 let message = format!("`{key}` means nothing {where_}");
-                self.report(value.key_place().error(message));
+                self.report(entry.value.key_place().error(message));
+                entry.standing.set(Standing::Refused);
             }
-            self.refused.borrow_mut().push(key);
         }
-        self.asked.borrow_mut().retain(|key| !keys.contains(key));
+        self.refused.borrow_mut().extend_from_slice(keys);
     }
 
     /// The one of `keys` that is there. Any other is an error, and is not read.
@@ -136,7 +152,7 @@ impl<'a> Table<'a> {
             let message = format!("`{}` and `{}` exclude each other", first.key(), other.key());
             let error = other.key_place().error(message);
             self.report(error.related(&first.key_place(), "keep one of the two"));
-            self.refused.borrow_mut().push(other.key());
+            (self.find(other.key())).inspect(|it| it.standing.set(Standing::Refused));
         }
         Some(first)
     }
@@ -144,7 +160,7 @@ impl<'a> Table<'a> {
     /// Whether a key that has not been asked for looks like a misspelling of one of `keys`.
     /// Its own error then says all that there is to say.
     pub fn has_misspelt(&self, keys: &[&str]) -> bool {
-        (self.unknown()).any(|value| suggest::nearest(value.key(), keys).is_some())
+        (self.unknown()).any(|entry| suggest::nearest(entry.key, keys).is_some())
     }
 
     /// Whether it has a key that has not been asked for.
@@ -153,12 +169,12 @@ impl<'a> Table<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.keys.is_empty()
+        self.entries.is_empty()
     }
 
     /// As [`Value::secrets`].
     pub fn secrets(&self) -> Vec<Secret> {
-        self.values.iter().flat_map(|it| it.secrets()).collect()
+        Vec::from_iter(self.entries.iter().flat_map(|it| it.value.secrets()))
     }
 
     pub fn place(&self) -> Place {
@@ -169,22 +185,24 @@ impl<'a> Table<'a> {
         self.document.report(diagnostic);
     }
 
-    fn find(&self, key: &str) -> Option<Value<'a>> {
-        Some(self.values[self.keys.iter().position(|other| *other == key)?])
+    fn find(&self, key: &str) -> Option<&Entry<'a>> {
+        self.entries.iter().find(|entry| entry.key == key)
     }
 
-    fn unknown(&self) -> impl Iterator<Item = Value<'a>> {
-        self.values.iter().copied().filter(|value| {
-            let key = value.key();
-            !self.asked.borrow().contains(&key) && !self.refused.borrow().contains(&key)
-        })
+    fn unrefused(&self, key: &str) -> Option<&Entry<'a>> {
+        (self.find(key)).filter(|it| it.standing.get() != Standing::Refused)
+    }
+
+    fn unknown(&self) -> impl Iterator<Item = &Entry<'a>> {
+        (self.entries.iter()).filter(|it| it.standing.get() == Standing::Unknown)
     }
 }
 
 impl Drop for Table<'_> {
     fn drop(&mut self) {
-        for value in self.unknown() {
-            let mut known = self.asked.borrow().to_vec();
+        for Entry { value, .. } in self.unknown() {
+            let mut known = [self.allowed.get(), &self.asked.borrow()].concat();
+            known.retain(|key| !self.refused.borrow().contains(key));
             known.sort_unstable();
             known.dedup();
             let error = (value.key_place()).error(format!("unknown key `{}`", value.key()));

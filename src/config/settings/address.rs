@@ -103,6 +103,11 @@ impl FromStr for Target {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Target, String> {
+        if let Ok(address) = text.parse::<SocketAddr>()
+            && address.port() != 0
+        {
+            return Ok(Target::Fixed(Address::Tcp(address)));
+        }
         if let Some(path) = text.strip_prefix("unix:") {
             return match path {
                 "" => Err("the socket's path is missing after `unix:`".into()),
@@ -120,15 +125,14 @@ impl FromStr for Target {
         if name.starts_with('_') && name.contains("._") && is_host_name(&name) {
             return Ok(Target::Srv(name));
         }
-        match (text.parse(), split_port(&name)?) {
-            (_, (_, 0)) => Err("port 0 cannot be dialled".into()),
-            (Ok(address), _) => Ok(Target::Fixed(Address::Tcp(address))),
-            (_, ("", port)) => Err(format!("the host is missing, as in \"127.0.0.1:{port}\"")),
-            (_, (host, port)) if is_host_name(host) && !is_numeric(host) => Ok(Target::Host {
+        match split_port(&name)? {
+            (_, 0) => Err("port 0 cannot be dialled".into()),
+            ("", port) => Err(format!("the host is missing, as in \"127.0.0.1:{port}\"")),
+            (host, port) if is_host_name(host) && !is_numeric(host) => Ok(Target::Host {
                 name: host.into(),
                 port,
             }),
-            (_, (host, _)) => Err(format!("`{host}` is neither an IP address nor a host name")),
+            (host, _) => Err(format!("`{host}` is neither an IP address nor a host name")),
         }
     }
 }

@@ -67,7 +67,8 @@ section! {
         /// The path's first whole segments.
         path_prefix: Option<Vec<PathMatch>> => text(path).filled_list().some().http_only(),
         /// An expression found anywhere in the path, unless anchored.
-        path_regex: Option<Vec<PathMatch>> => text(path_regex).filled_list().some().http_only(),
+        path_regex: Option<Vec<PathMatch>> => Format::scoped(Kind::Text, path_regex)
+            .filled_list().some().http_only(),
     }
 }
 
@@ -136,7 +137,10 @@ fn path(value: Value) -> Option<PathMatch> {
     value.fail_with(format!("path `{text}` can never match"), help)
 }
 
-fn path_regex(value: Value) -> Option<PathMatch> {
+fn path_regex(value: Value, scope: &mut Scope) -> Option<PathMatch> {
+    if let Some(source) = scope.valid_expressions.get(&*value.printable()?) {
+        return Some(PathMatch::Regex(source.clone()));
+    }
     let (source, hir) = common::expression(value)?;
     if hir.properties().look_set_prefix().contains(Look::Start) && !source.starts_with("^/") {
         let starts = Extractor::new().limit_literal_len(1).extract(&hir);

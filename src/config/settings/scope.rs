@@ -2,17 +2,19 @@
 
 use std::net::SocketAddr;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::forwarding::{Forwarding, PacketUsers};
 use crate::config::reader::Value;
-use crate::config::{Listen, Place, PoolId, Protocol};
+use crate::config::{Config, Listen, PathMatch, Place, PoolId, Protocol};
 
 #[derive(Default)]
 pub struct Scope {
     pub(super) pools: Pools,
     pub(super) addresses: Addresses,
     pub(super) has_cluster: bool,
+    /// Each `path_regex` of the settings before these.
+    pub(super) valid_expressions: HashSet<String>,
     /// The top-level `zone`, which is empty if it was wrong.
     pub(super) zone: Option<String>,
     /// Of the frontend that is being read.
@@ -33,6 +35,18 @@ pub struct Scope {
 }
 
 impl Scope {
+    pub(in crate::config) fn after(previous: &Config) -> Scope {
+        let routes = previous.frontends.iter().flat_map(|it| &it.routes);
+        let expressions = (routes.flat_map(|it| &it.conditions.paths)).filter_map(|it| match it {
+            PathMatch::Regex(source) => Some(source.clone()),
+            _ => None,
+        });
+        Scope {
+            valid_expressions: expressions.collect(),
+            ..Scope::default()
+        }
+    }
+
     pub(super) fn is_http(&self) -> bool {
         self.without_http.is_none()
     }

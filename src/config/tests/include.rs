@@ -1,7 +1,7 @@
 //! `include`.
 
 use super::{file, load_files};
-use crate::config::Config;
+use crate::config::{Config, Inputs, load_noting};
 
 const POOL: &str = "[pools.shop]\nbackends = ['10.0.0.2:9000']\n";
 
@@ -146,4 +146,26 @@ fn wildcards_skip_dot_names_unless_spelt_out_and_follow_no_loop() {
             .config;
         assert_eq!(Vec::from_iter(config.frontends[0].route_names()), expected);
     }
+}
+
+#[test]
+fn inputs_are_unchanged_only_while_every_text_and_match_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let main = format!("include = '*.toml'\n{}", file("", ""));
+    let team = format!("{POOL}sticky = {{ cookie = 'c', secret = '${{file:key}}' }}");
+    let files = [("main.toml", &*main), ("team.toml", &team), ("key", "k")];
+    files.iter().for_each(|(name, text)| write(name, text));
+    let mut inputs = Inputs::default();
+    load_noting(&folder.path().join("main.toml"), &mut inputs, None).unwrap();
+
+    for (name, text) in files {
+        write(name, &format!("{text}#"));
+        assert!(inputs.if_unchanged().is_none(), "{name}");
+        write(name, text);
+        inputs = inputs.if_unchanged().unwrap();
+        assert_eq!(inputs, inputs.current());
+    }
+    write("new.toml", "");
+    assert!(inputs.if_unchanged().is_none());
 }

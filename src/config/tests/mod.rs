@@ -19,7 +19,7 @@ fn try_load(text: &str) -> Result<Loaded, Diagnostics> {
         _ => None,
     };
     let document = Document::new(text, Path::new("etc/test.toml")).with_env(env);
-    super::read(document, &mut Default::default())
+    super::read(document, &mut Default::default(), Default::default())
 }
 
 fn load(text: &str) -> Config {

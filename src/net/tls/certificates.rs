@@ -11,7 +11,7 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
 use super::managed::ManagedSet;
-use super::pair::Pair;
+use super::pair::{Pair, Parsed};
 use super::watch::Watch;
 use super::{folder, reported};
 use crate::config::{Certificate, CertificateSource, Diagnostic, Diagnostics, FilePath};
@@ -29,9 +29,19 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// Reports on every pair, not only on the first that is wrong.
-    pub fn load(sources: &[CertificateSource], report: &mut Diagnostics) -> Option<Certificates> {
-        let loaded = Vec::from_iter(sources.iter().map(|one| Source::load(one, report)));
+    /// Reports on every pair, not only on the first that is wrong. Every file is read, and those
+    /// that hold what `previous` serves are not parsed again.
+    pub fn load(
+        sources: &[CertificateSource],
+        previous: Option<&Certificates>,
+        report: &mut Diagnostics,
+    ) -> Option<Certificates> {
+        let old = previous.map_or_else(Arc::default, |it| it.index.load_full());
+        let loaded = Vec::from_iter(
+            sources
+                .iter()
+                .map(|it| Source::load(it, &old.parsed, report)),
+        );
         let sources: Vec<_> = loaded.into_iter().collect::<Option<_>>()?;
         Some(Certificates {
             index: ArcSwap::from_pointee(Index::new(&sources)),
@@ -99,6 +109,7 @@ struct Index {
     wildcard: HashMap<String, Vec<Arc<CertifiedKey>>>,
     all: Vec<Arc<CertifiedKey>>,
     expiries: Vec<(PathBuf, i64)>,
+    parsed: Parsed,
 }
 
 impl Index {
@@ -114,6 +125,7 @@ impl Index {
                 entry.or_default().push(pair.key.clone());
             }
             index.all.push(pair.key.clone());
+            index.parsed.add(pair);
             let expiry = pair.validity.not_after.timestamp();
             index.expiries.push((files.cert.path.clone(), expiry));
         }
@@ -142,7 +154,11 @@ struct WatchedPair {
 }
 
 impl Source {
-    fn load(settings: &CertificateSource, report: &mut Diagnostics) -> Option<Source> {
+    fn load(
+        settings: &CertificateSource,
+        parsed: &Parsed,
+        report: &mut Diagnostics,
+    ) -> Option<Source> {
         let (folder, listed) = match settings {
             CertificateSource::Files(files) => (None, vec![files.clone()]),
             CertificateSource::Folder(path) => {
@@ -152,7 +168,7 @@ impl Source {
         };
         let load = |files: Certificate| {
             let watch = Watch::new(&[&files.cert, &files.key]);
-            let pair = reported(read(&files, folder.is_some()), report)?;
+            let pair = reported(read(&files, folder.is_some(), parsed), report)?;
             let warning = |pair: &Pair| pair.warning(&files.cert, EXPIRY_WARNING_DAYS);
             report.extend(pair.as_ref().and_then(warning));
             Some(WatchedPair { files, watch, pair })
@@ -175,8 +191,8 @@ impl Source {
                 Some(_) => "still serving the old certificate",
                 None => "not serving a new certificate yet",
             };
-            if let Some(Some(new)) = watch.reread(meanwhile, || read(files, self.folder.is_some()))
-            {
+            let read = || read(files, self.folder.is_some(), &Parsed::default());
+            if let Some(Some(new)) = watch.reread(meanwhile, read) {
                 new.log_renewal(&files.cert);
                 (*pair, changed) = (Some(new), true);
             }
@@ -203,9 +219,9 @@ impl Source {
     }
 }
 
-fn read(files: &Certificate, in_folder: bool) -> Result<Option<Pair>, Diagnostic> {
+fn read(files: &Certificate, in_folder: bool, parsed: &Parsed) -> Result<Option<Pair>, Diagnostic> {
     match in_folder {
-        true => folder::read(files),
-        false => Pair::read(files).map(Some),
+        true => folder::read(files, parsed),
+        false => parsed.read(files).map(Some),
     }
 }

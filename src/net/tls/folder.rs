@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rustls::pki_types::CertificateDer;
 
-use super::pair::Pair;
+use super::pair::{Pair, Parsed};
 use super::pem;
 use crate::config::{Certificate, Diagnostic, FilePath};
 
@@ -54,12 +54,23 @@ pub fn without_certificate(folder: &FilePath) -> Diagnostic {
 
 /// One of what [`list`] gave. `None` for the other things that people keep in such a folder:
 /// authorities, revocation lists, keys by themselves and parameters.
-pub fn read(Certificate { cert, key }: &Certificate) -> Result<Option<Pair>, Diagnostic> {
+pub fn read(
+    Certificate { cert, key }: &Certificate,
+    parsed: &Parsed,
+) -> Result<Option<Pair>, Diagnostic> {
     let text = pem::text(cert)?;
     if text.contains("-----BEGIN ") && !text.contains("CERTIFICATE-----") {
         return Ok(None);
     }
     let inside = text.contains("PRIVATE KEY-----");
+    let key_text = if inside {
+        Ok(text.clone())
+    } else {
+        pem::text(key)
+    };
+    if let Some(pair) = (key_text.as_ref().ok()).and_then(|key| parsed.get(&text, key)) {
+        return Ok(Some(pair));
+    }
     let has_key = inside || key.path.exists();
     let chain = pem::parse_certificates(cert, &text)?;
     if chain.iter().all(|der| is_authority(der, has_key)) {
@@ -70,7 +81,7 @@ pub fn read(Certificate { cert, key }: &Certificate) -> Result<Option<Pair>, Dia
         return Err(cert.fault(format!("holds no private key, and there is no `{key}`")));
     }
     let (cert, key) = (cert.clone(), if inside { cert } else { key }.clone());
-    Pair::read(&Certificate { cert, key }).map(Some)
+    Pair::parse(&Certificate { cert, key }, &text, &key_text?).map(Some)
 }
 
 /// `openssl req -x509` marks a server's certificate as an authority too. That one has alternative

@@ -65,9 +65,14 @@ pub struct Terminator {
 
 impl Terminator {
     /// Reads the frontend's files. `None` if it has no TLS, or `report` was given an error.
-    pub fn load(frontend: &Frontend, report: &mut Diagnostics) -> Option<Terminator> {
+    pub fn load(
+        frontend: &Frontend,
+        previous: Option<&Terminator>,
+        report: &mut Diagnostics,
+    ) -> Option<Terminator> {
         let settings = frontend.tls.as_ref()?;
-        let certificates = Certificates::load(&settings.certificates, report);
+        let previous = previous.map(|it| &*it.certificates);
+        let certificates = Certificates::load(&settings.certificates, previous, report);
         let client_auth = match &settings.client_ca {
             Some(file) => Some(Arc::new(ClientAuth::load(file, settings, report)?)),
             None => None,

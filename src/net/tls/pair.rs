@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use aws_lc_rs::digest;
+use foldhash::HashMap;
 use rustls::sign::CertifiedKey;
 use x509_parser::prelude::{ASN1Time, GeneralName, Validity, X509Certificate};
 
@@ -17,15 +19,50 @@ pub struct Pair {
     /// In lower case.
     pub names: Vec<String>,
     pub validity: Validity,
+    /// Of the texts that it was parsed from.
+    digest: Digest,
+}
+
+type Digest = [u8; digest::SHA256_OUTPUT_LEN];
+
+/// Pairs by their texts. To parse and check a key costs ten times as much as to read it.
+#[derive(Debug, Default)]
+pub struct Parsed(HashMap<Digest, Pair>);
+
+impl Parsed {
+    pub fn add(&mut self, pair: &Pair) {
+        self.0.insert(pair.digest, pair.clone());
+    }
+
+    pub fn get(&self, cert: &str, key: &str) -> Option<Pair> {
+        self.0.get(&digest_of(cert, key)).cloned()
+    }
+
+    /// As [`Pair::read`].
+    pub fn read(&self, files: &Certificate) -> Result<Pair, Diagnostic> {
+        let (cert, key) = (pem::text(&files.cert)?, pem::text(&files.key)?);
+        (self.get(&cert, &key)).map_or_else(|| Pair::parse(files, &cert, &key), Ok)
+    }
+}
+
+fn digest_of(cert: &str, key: &str) -> Digest {
+    let mut context = digest::Context::new(&digest::SHA256);
+    for part in [&cert.len().to_le_bytes(), cert.as_bytes(), key.as_bytes()] {
+        context.update(part);
+    }
+    let mut digest = Digest::default();
+    digest.copy_from_slice(context.finish().as_ref());
+    digest
 }
 
 impl Pair {
     pub fn read(files: &Certificate) -> Result<Pair, Diagnostic> {
-        Pair::parse(files, &pem::text(&files.cert)?, &pem::text(&files.key)?)
+        Parsed::default().read(files)
     }
 
     /// From the texts of the two files.
     pub(super) fn parse(files: &Certificate, cert: &str, key: &str) -> Result<Pair, Diagnostic> {
+        let digest = digest_of(cert, key);
         let chain = pem::parse_certificates(&files.cert, &pem::tidy(cert.as_bytes()))?;
         let key = pem::signing_key(&files.key, &pem::tidy(key.as_bytes()))?;
         let parse = |der| x509_parser::parse_x509_certificate(der).map(|(_, parsed)| parsed);
@@ -45,6 +82,7 @@ impl Pair {
             names: names(&parsed[leaf]),
             validity: parsed[leaf].validity().clone(),
             key: Arc::new(CertifiedKey::new(ordered, key)),
+            digest,
         })
     }
 

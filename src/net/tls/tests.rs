@@ -97,7 +97,7 @@ fn try_load(pairs: &[&Certificate], ca: Option<&FilePath>) -> (Option<Terminator
         ..FrontendTls::default()
     });
     let mut report = Diagnostics::default();
-    (Terminator::load(&frontend, &mut report), report)
+    (Terminator::load(&frontend, None, &mut report), report)
 }
 
 fn load(pairs: &[&Certificate], client_ca: Option<&FilePath>) -> Terminator {
@@ -346,4 +346,20 @@ fn the_server_name_is_the_host_as_written() {
         let name = connector(None).server_name(host, address);
         assert_eq!(name.unwrap().to_str(), expected);
     }
+}
+
+#[test]
+fn a_reload_parses_only_the_pairs_whose_texts_have_changed() {
+    let authority = Authority::new();
+    let files = authority.site();
+    let mut parsed = pair::Parsed::default();
+    let first = parsed.read(&files).unwrap();
+    parsed.add(&first);
+    let is_first = |pair: Pair| Arc::ptr_eq(&pair.key, &first.key);
+    assert!(is_first(parsed.read(&files).unwrap()));
+    assert!(is_first(folder::read(&files, &parsed).unwrap().unwrap()));
+
+    authority.write("site.key", KeyPair::generate().unwrap().serialize_pem());
+    assert!(parsed.read(&files).is_err() && folder::read(&files, &parsed).is_err());
+    assert!(!is_first(parsed.read(&authority.site()).unwrap()));
 }

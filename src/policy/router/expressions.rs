@@ -2,7 +2,8 @@
 //!
 //! Most expressions hold some text without which they cannot match. One pass over the path finds
 //! all such needles, and only the expressions that they belong to are run. An expression is
-//! compiled when it is first run, since compiling thousands would hold up a reload.
+//! compiled when it is first run, since compiling thousands would hold up a reload. For the same reason
+//! a large automaton outlives a reload that changes few of its needles, and the new ones get a second.
 
 use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
@@ -15,6 +16,11 @@ use smallvec::SmallVec;
 
 use super::candidates::{Candidates, List};
 use crate::config::{PathMatch, Pattern, Route};
+
+/// A smaller automaton is built anew in a few milliseconds, and a path then takes only one pass.
+const FEWEST_KEPT: usize = 1000;
+/// An automaton is kept until one needle has come or gone for this many that it has.
+const REBUILD_SHARE: usize = 16;
 
 /// In lower case. A path that matches holds at least one of them.
 type Needles = Vec<Vec<u8>>;
@@ -49,10 +55,47 @@ impl Expression {
 pub(super) struct Expressions {
     /// By route number; empty for a route that has none.
     of_route: Vec<SmallVec<[Arc<Expression>; 1]>>,
-    finder: Option<AhoCorasick>,
-    /// By the finder's pattern number.
-    by_needle: Vec<List>,
+    finders: Vec<Finder>,
     without_needle: List,
+}
+
+/// The routes of each needle.
+type Lists<'a> = HashMap<&'a [u8], List>;
+
+struct Finder {
+    automaton: AhoCorasick,
+    /// These two are by the automaton's pattern number.
+    needles: Arc<[Box<[u8]>]>,
+    routes: Vec<List>,
+}
+
+impl Finder {
+    /// `None` if the needles are too many.
+    fn new(lists: Lists) -> Option<Finder> {
+        let (needles, routes): (Vec<_>, _) = lists.into_iter().unzip();
+        let mut builder = AhoCorasick::builder();
+        Some(Finder {
+            automaton: builder.ascii_case_insensitive(true).build(&needles).ok()?,
+            needles: needles.into_iter().map(Into::into).collect(),
+            routes,
+        })
+    }
+
+    /// The same automaton with its needles' routes, which it takes out of `lists`. `None` if too much
+    /// has changed.
+    fn kept_for(&self, lists: &mut Lists) -> Option<Finder> {
+        let (needles, count) = (self.needles.iter(), self.needles.len());
+        let kept = needles
+            .clone()
+            .filter(|it| lists.contains_key(&it[..]))
+            .count();
+        let changes = (count - kept) + (lists.len() - kept);
+        (count >= FEWEST_KEPT && changes <= count / REBUILD_SHARE).then(|| Finder {
+            automaton: self.automaton.clone(),
+            needles: self.needles.clone(),
+            routes: Vec::from_iter(needles.map(|it| lists.remove(&it[..]).unwrap_or_default())),
+        })
+    }
 }
 
 impl Expressions {
@@ -72,12 +115,12 @@ impl Expressions {
             });
             expressions.of_route.push(own.collect());
         }
-        expressions.index();
+        expressions.index(previous.and_then(|it| it.finders.first()));
         expressions
     }
 
     /// Files each expression under the needles that the fewest others share.
-    fn index(&mut self) {
+    fn index(&mut self, previous: Option<&Finder>) {
         let numbered = || {
             let routes = (0..).zip(&self.of_route);
             routes.flat_map(|(number, own)| own.iter().map(move |one| (number, one)))
@@ -90,7 +133,7 @@ impl Expressions {
             let most_shared = needles.iter().map(|needle| uses[&needle[..]]).max();
             (most_shared, Reverse(shortest(needles)))
         };
-        let mut lists = HashMap::<&[u8], List>::default();
+        let mut lists = Lists::default();
         for (number, expression) in numbered() {
             match expression.choices.iter().min_by_key(cost) {
                 Some(needles) => {
@@ -99,26 +142,25 @@ impl Expressions {
                 None => self.without_needle.push(number),
             }
         }
+        (self.finders).extend(previous.and_then(|it| it.kept_for(&mut lists)));
         if lists.is_empty() {
             return;
         }
-        let (needles, lists): (Vec<_>, _) = lists.into_iter().unzip();
-        let mut builder = AhoCorasick::builder();
-        match builder.ascii_case_insensitive(true).build(needles) {
-            Ok(finder) => (self.finder, self.by_needle) = (Some(finder), lists),
-            Err(_) => self.without_needle = numbered().map(|(number, _)| number).collect(),
+        match Finder::new(lists) {
+            Some(finder) => self.finders.push(finder),
+            None => self.without_needle = numbered().map(|(number, _)| number).collect(),
         }
     }
 
     /// Adds the routes whose expressions might match.
     pub fn suggest<'a>(&'a self, path: &[u8], found: &mut Candidates<'a>) {
         found.extend([&self.without_needle]);
-        if let Some(finder) = &self.finder {
-            let hits = finder.find_overlapping_iter(path);
+        for finder in &self.finders {
+            let hits = finder.automaton.find_overlapping_iter(path);
             let mut needles: SmallVec<[_; 32]> = hits.map(|hit| hit.pattern()).collect();
             needles.sort_unstable();
             needles.dedup();
-            found.extend(needles.iter().map(|&needle| &self.by_needle[needle]));
+            found.extend(needles.iter().map(|&needle| &finder.routes[needle]));
         }
     }
 
@@ -182,4 +224,37 @@ fn push_literal(hir: &Hir, run: &mut Vec<u8>) -> bool {
         _ => return false,
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn routes(numbers: impl Iterator<Item = usize>) -> Vec<Route> {
+        let route = |number| {
+            let mut route = Route::default();
+            route.conditions.paths = vec![PathMatch::Regex(format!("/{number}/"))];
+            route
+        };
+        numbers.map(route).collect()
+    }
+
+    #[test]
+    fn an_automaton_that_outlives_a_reload_suggests_the_new_routes() {
+        let first = Expressions::new(&routes(0..FEWEST_KEPT), None);
+        let second = Expressions::new(&routes(5..FEWEST_KEPT + 5), Some(&first));
+        let is_kept =
+            |it: &Expressions| Arc::ptr_eq(&it.finders[0].needles, &first.finders[0].needles);
+        assert!(is_kept(&second));
+        for number in 0..FEWEST_KEPT as u32 + 5 {
+            let none = List::new();
+            let mut found = Candidates::of(&none);
+            second.suggest(format!("/{number}/").as_bytes(), &mut found);
+            assert_eq!(found.next_from(0), number.checked_sub(5));
+        }
+        assert!(!is_kept(&Expressions::new(
+            &routes(100..FEWEST_KEPT),
+            Some(&second)
+        )));
+    }
 }

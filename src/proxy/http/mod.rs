@@ -16,3 +16,4 @@ mod upload;
 
 pub use http1::spawn;
 pub use http3::spawn as spawn_http3;
+pub use streams::end_idle_tasks;

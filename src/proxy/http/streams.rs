@@ -157,10 +157,19 @@ pub fn serve(client: Rc<Multiplexed>, opened: Opened) {
     }
 }
 
+/// Ends this thread's tasks that have no stream.
+pub fn end_idle_tasks() {
+    IDLE.take().into_iter().for_each(|(_, waker)| waker.wake());
+}
+
 async fn work(inbox: Inbox) {
     let mut timer = Timer::default();
     loop {
-        let job = poll_fn(|_| inbox.take().map_or(Poll::Pending, Poll::Ready)).await;
+        let next = poll_fn(|_| match inbox.take() {
+            None if Rc::strong_count(&inbox) > 1 => Poll::Pending,
+            job => Poll::Ready(job),
+        });
+        let Some(job) = next.await else { return };
         job.run(&mut timer).await;
         if IDLE.with_borrow(Vec::len) >= MOST_IDLE {
             return;

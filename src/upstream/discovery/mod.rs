@@ -99,7 +99,8 @@ impl Sources {
         };
         let mut new = Vec::new();
         let backends = config.pools.iter().flat_map(|pool| &pool.backends);
-        for target in HashSet::from_iter(backends.map(|it| &it.address)) {
+        let targets = backends.map(|it| &it.address);
+        for target in HashSet::from_iter(targets.filter(|it| !matches!(it, Target::Fixed(_)))) {
             let old = self.by_target.get(target);
             let kept = old.filter(|_| unchanged).cloned();
             let Some(source) = kept.or_else(|| next.start(target, config)) else {
