@@ -1,5 +1,7 @@
 //! An operator's commands at 10,000 backends.
 
+mod tenfold;
+
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -25,14 +27,16 @@ const RELOADS: usize = 3;
 type Timings = Vec<(&'static str, f64)>;
 
 pub fn cases() -> Vec<Case> {
-    vec![
+    let mut cases = vec![
         Case::new("scale/plain", TABLE, |lab| {
             compare(lab, Algorithm::PowerOfTwo, "")
         }),
         Case::new("scale/ring", TABLE, |lab| {
             compare(lab, Algorithm::ConsistentHash, "Ring: ")
         }),
-    ]
+    ];
+    cases.extend(tenfold::cases());
+    cases
 }
 
 fn compare(lab: &Lab, algorithm: Algorithm, prefix: &str) -> Result<Vec<Row>> {
@@ -93,24 +97,26 @@ fn operate(mut proxy: Proxy) -> Result<Timings> {
 
 /// The time from the signal until the new settings answer, and the worst latency meanwhile.
 fn reload_under_load(proxy: &Proxy, generation: usize) -> Result<(f64, f64)> {
-    let marker = format!("x-generation: {generation}\r\n");
-    let reload = || -> Result<()> {
-        proxy.process.signal(if proxy.kind == Kind::Haproxy {
-            Signal::SIGUSR2
-        } else {
-            Signal::SIGHUP
-        })?;
-        let applied = || get(proxy.plan.listen, "/").is_ok_and(|reply| reply.contains(&marker));
-        wait_for(Duration::from_secs(60), applied)
-            .then_some(())
-            .ok_or("the reload did not take effect".into())
-    };
-    let (seconds, report) = under_load(&proxy.url("/{n}"), || timed(reload))?;
+    let reload = || timed(|| reload(proxy, "/", generation));
+    let (seconds, report) = under_load(&proxy.url("/{n}"), reload)?;
     // The peers close kept-alive connections as they reload, which a request may race.
     if proxy.kind == Kind::Evenkeel && report.failed() > 0 {
         return Err(format!("requests failed during a reload:\n{report}").into());
     }
     Ok((seconds, report.latency(1.0).as_secs_f64()))
+}
+
+/// Signals a reload, and waits until the settings of that `generation` answer.
+fn reload(proxy: &Proxy, path: &str, generation: usize) -> Result<()> {
+    proxy.process.signal(match proxy.kind {
+        Kind::Haproxy => Signal::SIGUSR2,
+        _ => Signal::SIGHUP,
+    })?;
+    let marker = format!("x-generation: {generation}\r\n");
+    let applied = || get(proxy.plan.listen, path).is_ok_and(|reply| reply.contains(&marker));
+    wait_for(Duration::from_secs(60), applied)
+        .then_some(())
+        .ok_or("the reload did not take effect".into())
 }
 
 fn timed<T>(action: impl FnOnce() -> Result<T>) -> Result<f64> {
