@@ -125,12 +125,13 @@ impl Driver {
         let (endpoint, now) = (&self.endpoint, clock::instant(now).into_std());
         self.unsent.take_if(|it| endpoint.send(&it.0, &it.1));
         let output = &mut *endpoint.output.borrow_mut();
+        let segments = endpoint.segments(state.inner.current_mtu());
         for _ in 0..MOST_SENDS {
             output.clear();
             if self.unsent.is_some() {
                 return false;
             }
-            let Some(transmit) = state.inner.poll_transmit(now, endpoint.segments(), output) else {
+            let Some(transmit) = state.inner.poll_transmit(now, segments, output) else {
                 return false;
             };
             self.connection.meter.sent(transmit.size as u64);

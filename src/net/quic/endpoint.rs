@@ -22,13 +22,13 @@ use rustls::server::ResolvesServerCertUsingSni;
 
 use super::datagram::{self, Datagram};
 use super::id::{Home, Ids};
-use super::{Connection, Driver, Group};
+use super::{Connection, Driver, Group, mtu};
 use crate::net::clock;
 use crate::telemetry::Meter;
 
 const VERSION_1: u32 = 1;
-/// So many of the largest size that is sent, 1,452 bytes, fit into one system call.
-const MOST_SEGMENTS: usize = 44;
+/// What the datagrams of one system call may come to: the payload of an IPv4 packet.
+const LARGEST_BATCH: usize = 65_507;
 /// What an attempt may send while it waits to be accepted: the rest of a long ClientHello.
 const ATTEMPT_BUFFER: u64 = 16 * 1024;
 
@@ -160,9 +160,9 @@ impl Endpoint {
         catch_unwind(AssertUnwindSafe(take)).ok();
     }
 
-    /// How many datagrams one [`Endpoint::send`] takes.
-    pub(super) fn segments(&self) -> usize {
-        self.socket.max_gso_segments().min(MOST_SEGMENTS)
+    /// How many datagrams of this size one [`Endpoint::send`] takes.
+    pub(super) fn segments(&self, size: u16) -> usize {
+        (self.socket.max_gso_segments()).min(LARGEST_BATCH / usize::from(size))
     }
 
     /// False if the socket has no room now. Any other trouble is as a loss on the way.
@@ -244,6 +244,7 @@ impl Attempt {
             .stream_receive_window(limits.stream_window.into())
             .receive_window(limits.connection_window.into())
             .max_idle_timeout(limits.silence.try_into().ok())
+            .mtu_discovery_config(Some(mtu::discovery(self.peer)))
             // Each `Sender` keeps to a share of its own.
             .send_window(VarInt::MAX.into())
             .datagram_receive_buffer_size(None);

@@ -10,6 +10,7 @@ mod driver;
 mod endpoint;
 mod group;
 mod id;
+mod mtu;
 mod stream;
 
 pub use connection::Connection;
