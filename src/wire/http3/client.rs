@@ -1,34 +1,25 @@
 //! One request's stream.
 
-use std::cell::RefMut;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use h3::error::{Code, StreamError};
+use h3::error::Code;
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Version, header};
+use http::{HeaderName, HeaderValue, StatusCode, Version, header};
 
-use super::ServerConnection;
-use super::connection::{Coder, malformed};
 use super::frames::{self, DATA, Frame, Frames, HEADERS};
-use super::transport::Pipe;
+use super::{ServerConnection, head};
 use crate::message::{Body, Fields, Request, Response};
 use crate::net::Stream;
 use crate::net::quic::Sender;
-use crate::wire::http2::head;
+use crate::wire::http2::head::{read_request, read_trailers};
 use crate::wire::{ClientCodec, Piece, Sink, Source, StreamCodec, TransportError, rules};
-
-/// `GET https://x/` in QPACK. `h3` codes a response only for a request that it has decoded, so this
-/// stands in for one that is refused unread.
-const ANY_REQUEST: Bytes = Bytes::from_static(b"\x00\x00\xd1\xd7\xc1\x50\x01x");
 
 pub struct ClientStream {
     connection: Rc<ServerConnection>,
-    pipe: Pipe,
+    sender: Sender,
     frames: Frames,
-    coder: Option<Coder>,
     /// Still coded. They are given at the stream's end.
     trailers: Option<Bytes>,
     /// No body is to be read: the stream has ended, or has given no head.
@@ -42,13 +33,12 @@ pub struct ClientStream {
 }
 
 impl ClientStream {
-    pub(super) fn new(connection: Rc<ServerConnection>, pipe: Pipe, frames: Frames) -> Self {
+    pub(super) fn new(connection: Rc<ServerConnection>, sender: Sender, frames: Frames) -> Self {
         ClientStream {
             max_head: connection.head_limit,
             connection,
-            pipe,
+            sender,
             frames,
-            coder: None,
             trailers: None,
             ended: true,
             owed: None,
@@ -61,14 +51,14 @@ impl ClientStream {
         let head = match ready!(self.poll_frame(cx))? {
             Frame::Whole(HEADERS, head) => head,
             Frame::End => {
-                self.sender().reset(Code::H3_REQUEST_INCOMPLETE.value());
+                self.sender.reset(Code::H3_REQUEST_INCOMPLETE.value());
                 return Poll::Ready(Err(TransportError::Closed));
             }
             _ => return Poll::Ready(Err(self.frames.unexpected())),
         };
-        let (request, coder) = self.connection.decode(&self.pipe, head)?;
-        (self.coder, self.ended) = (Some(coder), false);
-        Poll::Ready(Ok(request.into_parts().0))
+        let head = self.connection.section(&head).request()?;
+        self.ended = false;
+        Poll::Ready(Ok(head))
     }
 
     /// It has no body if [`ClientStream::poll_data`] has found the end.
@@ -77,7 +67,7 @@ impl ClientStream {
             let cause = "a field that is only for HTTP/1 connections came over HTTP/3";
             return Err(TransportError::Malformed(cause));
         }
-        let mut request = head::read_request(head, !self.is_still_sending(), max_head)?;
+        let mut request = read_request(head, !self.is_still_sending(), max_head)?;
         request.version = Version::HTTP_3;
         if let Body::Sized(length) = request.body {
             self.owed = Some(length);
@@ -101,7 +91,7 @@ impl ClientStream {
 
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, TransportError>> {
         match self.frames.poll_next(cx, self.connection.head_limit) {
-            Poll::Pending => self.sender().poll_gone(cx).map(|gone| Err(gone.into())),
+            Poll::Pending => self.sender.poll_gone(cx).map(|gone| Err(gone.into())),
             ready => ready,
         }
     }
@@ -115,7 +105,7 @@ impl ClientStream {
     pub fn reject(&mut self) {
         let code = Code::H3_REQUEST_REJECTED.value();
         self.frames.receiver.stop(code);
-        self.sender().reset(code);
+        self.sender.reset(code);
     }
 
     /// Answers with a head alone, if that needs no wait.
@@ -125,30 +115,19 @@ impl ClientStream {
         let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));
     }
 
-    fn sender(&self) -> RefMut<'_, Sender> {
-        self.pipe.0.sender.borrow_mut()
-    }
-
-    fn coder(&mut self) -> Result<&mut Coder, TransportError> {
-        if self.coder.is_none() {
-            self.coder = Some(self.connection.decode(&self.pipe, ANY_REQUEST)?.1);
-        }
-        self.coder.as_mut().ok_or(TransportError::Closed)
-    }
-
     fn send_head(&mut self, response: &Response) {
-        let sent = head::write_response(response)
-            .and_then(|head| queue(self.coder()?.send_response(head)));
-        self.unsent = self.unsent.take().or(sent.err());
+        self.send_section(Some(response.status), &response.fields);
     }
 
-    fn read_trailers(&mut self, coded: &[u8]) -> Result<Option<Fields>, TransportError> {
-        let mut frame = Vec::new();
-        frames::write(&mut frame, HEADERS, coded);
-        self.pipe.0.input.set(Some(frame.into()));
-        let decoded = self.coder()?.recv_trailers().now_or_never();
-        let trailers = decoded.transpose().map_err(malformed)?.flatten();
-        (trailers.map(|it| head::read_trailers(&it, self.max_head))).transpose()
+    fn send_section(&mut self, status: Option<StatusCode>, fields: &Fields) {
+        match head::write(status, fields, self.connection.client_head_limit()) {
+            Ok(section) => frames::write(&mut self.sender.queued, HEADERS, &section),
+            Err(error) => self.unsent = Some(error),
+        }
+    }
+
+    fn read_trailers(&self, coded: &[u8]) -> Result<Fields, TransportError> {
+        read_trailers(&self.connection.section(coded).trailers()?, self.max_head)
     }
 
     /// Fails if what the client has sent ahead may not grow any more.
@@ -160,7 +139,7 @@ impl ClientStream {
     }
 }
 
-/// RFC 9114, 4.2. `h3` lets them through, and an HTTP/1 backend would act on them.
+/// RFC 9114, 4.2. An HTTP/1 backend would act on them.
 fn is_for_one_connection((name, value): (&HeaderName, &HeaderValue)) -> bool {
     [
         header::CONNECTION,
@@ -172,16 +151,6 @@ fn is_for_one_connection((name, value): (&HeaderName, &HeaderValue)) -> bool {
         || (name == header::TE && !value.as_bytes().eq_ignore_ascii_case(b"trailers"))
 }
 
-/// Runs one of `h3`'s writes.
-fn queue(write: impl Future<Output = Result<(), StreamError>>) -> Result<(), TransportError> {
-    match write.now_or_never() {
-        Some(Err(StreamError::HeaderTooBig { .. })) => Err(TransportError::Malformed(
-            "the response's head is larger than the client takes",
-        )),
-        written => written.transpose().map(drop).map_err(malformed),
-    }
-}
-
 impl Source for ClientStream {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         ready!(self.poll_data(cx))?;
@@ -190,7 +159,7 @@ impl Source for ClientStream {
             return Poll::Ready(Err(rules::WRONG_LENGTH));
         }
         Poll::Ready(match self.trailers.take() {
-            Some(coded) => self.read_trailers(&coded).map(Piece::End),
+            Some(coded) => self.read_trailers(&coded).map(Some).map(Piece::End),
             None if count == 0 => Ok(Piece::End(None)),
             None => Ok(Piece::Data(self.frames.data())),
         })
@@ -204,25 +173,23 @@ impl Source for ClientStream {
 
 impl Sink for ClientStream {
     fn write(&mut self, data: &[u8]) {
-        frames::write(&mut self.sender().queued, DATA, data);
+        frames::write(&mut self.sender.queued, DATA, data);
     }
 
     fn finish(&mut self, trailers: Option<&Fields>) {
-        let is_wanted = |fields: &&Fields| fields.iter().len() > 0 && !self.sender().is_finished();
+        let is_wanted = |fields: &&Fields| fields.iter().len() > 0 && !self.sender.is_finished();
         if let Some(trailers) = trailers.filter(is_wanted) {
-            let sent = head::write_fields(trailers)
-                .and_then(|trailers| queue(self.coder()?.send_trailers(trailers)));
-            self.unsent = self.unsent.take().or(sent.err());
+            self.send_section(None, trailers);
         }
-        self.sender().finish();
+        self.sender.finish();
     }
 
     fn backlog(&self) -> usize {
-        self.sender().backlog()
+        self.sender.backlog()
     }
 
     fn capacity(&self) -> usize {
-        self.sender().capacity()
+        self.sender.capacity()
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransportError>> {
@@ -230,7 +197,7 @@ impl Sink for ClientStream {
             self.abort();
             return Poll::Ready(Err(error));
         }
-        let flushed = self.sender().poll_flush(cx)?;
+        let flushed = self.sender.poll_flush(cx)?;
         if flushed.is_pending() {
             self.check_room()?;
         }
@@ -246,12 +213,12 @@ impl ClientCodec for ClientStream {
     fn respond(&mut self, response: &mut Response, _: bool) {
         self.send_head(response);
         if response.body.is_empty() {
-            self.sender().finish();
+            self.sender.finish();
         }
     }
 
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<TransportError> {
-        if self.frames.receiver.poll_gone(cx).is_ready() || self.sender().poll_gone(cx).is_ready() {
+        if self.frames.receiver.poll_gone(cx).is_ready() || self.sender.poll_gone(cx).is_ready() {
             return Poll::Ready(TransportError::Closed);
         }
         self.check_room()
@@ -263,7 +230,7 @@ impl ClientCodec for ClientStream {
     }
 
     fn abort(&mut self) {
-        self.sender().reset(Code::H3_INTERNAL_ERROR.value());
+        self.sender.reset(Code::H3_INTERNAL_ERROR.value());
     }
 
     fn tunnel(&mut self) -> Option<&mut Stream> {

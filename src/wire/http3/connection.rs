@@ -6,23 +6,18 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use h3::error::{Code, StreamError};
-use h3::frame::FrameStream;
-use h3::proto::frame::Frame;
+use h3::error::Code;
 use h3::quic::StreamId;
-use h3::server::RequestStream;
-use h3::stream::BufRecvStream;
 
 use super::frames::{Frames, fail};
-use super::transport::{Pipe, Transport, stream_id};
-use super::{BROKEN, ClientStream, library_head_limit};
+use super::head::Section;
+use super::transport::{Transport, stream_id};
+use super::{BROKEN, ClientStream};
 use crate::net::quic::Connection;
-use crate::wire::{TransportError, rules};
+use crate::wire::TransportError;
 
 /// The highest that a request's stream can have.
 const LAST_STREAM: u64 = (1 << 62) - 4;
-
-pub type Coder = RequestStream<Pipe, Bytes>;
 
 pub struct ServerConnection {
     h3: RefCell<h3::server::Connection<Transport, Bytes>>,
@@ -40,8 +35,10 @@ impl ServerConnection {
             connection,
             opened: Rc::default(),
             qpack: Rc::default(),
+            client_head_limit: Rc::new(u64::MAX.into()),
         };
-        let head_limit = library_head_limit(max_head);
+        // It counts 32 bytes for each field, which `max_head` does not.
+        let head_limit = 2 * max_head;
         let mut builder = h3::server::builder();
         builder.max_field_section_size(head_limit as u64);
         let built = builder.send_grease(false).build(transport.clone());
@@ -64,7 +61,7 @@ impl ServerConnection {
         // With no dynamic table, they say nothing that matters.
         (self.transport.qpack.borrow().iter()).for_each(|it| it.borrow_mut().discard(cx));
         for pipe in self.transport.opened.borrow().iter() {
-            let mut sender = pipe.0.sender.borrow_mut();
+            let mut sender = pipe.0.borrow_mut();
             if sender.backlog() > 0
                 && let Poll::Ready(Err(_)) = sender.poll_flush(cx)
             {
@@ -80,8 +77,7 @@ impl ServerConnection {
         loop {
             let (sender, receiver) = self.transport.connection.accept()?;
             let id = sender.id();
-            let mut stream =
-                ClientStream::new(self.clone(), Pipe::new(sender), Frames::new(receiver));
+            let mut stream = ClientStream::new(self.clone(), sender, Frames::new(receiver));
             if (self.ruled_out.get()).is_none_or(|first| id < first.into_inner()) {
                 self.next_stream.set(id + 4);
                 return Some(stream);
@@ -109,29 +105,16 @@ impl ServerConnection {
         self.ruled_out.set(sent);
     }
 
-    /// Decodes a request's head. What comes with it codes the stream's later heads.
-    pub(super) fn decode(
-        &self,
-        pipe: &Pipe,
-        head: Bytes,
-    ) -> Result<(http::Request<()>, Coder), TransportError> {
-        let stream = FrameStream::new(BufRecvStream::new(pipe.clone()));
-        let resolver = self.h3.borrow().create_resolver(stream);
-        let decoded = resolver.accept_with_frame(Ok(Some(Frame::Headers(head))));
-        let resolved = decoded.map_err(malformed)?.resolve().now_or_never();
-        resolved.ok_or(BROKEN)?.map_err(|error| {
-            // It has queued a 431 of its own, which gives no reason.
-            pipe.0.sender.borrow_mut().queued.clear();
-            malformed(error)
-        })
+    pub(super) fn section<'a>(&'a self, coded: &'a [u8]) -> Section<'a> {
+        Section {
+            coded,
+            limit: self.head_limit,
+            connection: &self.transport.connection,
+        }
     }
-}
 
-pub(super) fn malformed(error: StreamError) -> TransportError {
-    match error {
-        StreamError::HeaderTooBig { .. } => rules::HEAD_TOO_LARGE,
-        // `poll_control` reports it.
-        StreamError::ConnectionError(_) => TransportError::Closed,
-        _ => TransportError::Malformed("the message is not valid in HTTP/3"),
+    /// The largest field section that the client takes.
+    pub(super) fn client_head_limit(&self) -> u64 {
+        self.transport.client_head_limit.get()
     }
 }

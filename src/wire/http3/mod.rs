@@ -1,11 +1,14 @@
-//! HTTP/3 toward clients, on the `h3` crate.
+//! HTTP/3 toward clients.
 //!
-//! `h3` keeps the control streams, and codes heads and trailers. It would buffer a frame of any size,
-//! so frames are cut here, beneath it: it gets only whole ones within a limit, and no body at all.
+//! The `h3` crate keeps the control streams. It would buffer a frame of any size, so frames are cut
+//! here, beneath it, and it gets only whole ones within a limit. It sees no request's stream.
 
 mod client;
 mod connection;
 mod frames;
+mod head;
+mod huffman;
+mod qpack;
 mod transport;
 
 use std::time::Duration;
@@ -34,12 +37,6 @@ pub fn limits(silence: Duration) -> Limits {
         connection_window: CONNECTION_WINDOW,
         silence,
     }
-}
-
-/// `h3` refuses a larger head without saying why, so its limit is set above the one that we enforce.
-/// It counts 32 bytes for each field, and panics at more than 24,576 of them.
-fn library_head_limit(max_head: usize) -> usize {
-    (2 * max_head).min(32 * 24_576)
 }
 
 impl From<Gone> for TransportError {

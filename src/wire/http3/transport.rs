@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{BufMut, Bytes};
 use h3::error::Code;
+use h3::proto::frame::{Frame as H3Frame, SettingId};
 use h3::proto::stream::StreamType;
 use h3::proto::varint::{BufMutExt, VarInt};
 use h3::quic::{self, ConnectionErrorIncoming, StreamErrorIncoming, StreamId, WriteBuf};
@@ -34,6 +35,8 @@ pub struct Transport {
     pub opened: Rc<RefCell<Vec<Pipe>>>,
     /// The client's QPACK streams, which `h3` keeps and never reads.
     pub qpack: Rc<RefCell<Vec<SharedFrames>>>,
+    /// From the client's settings. `h3` does not tell.
+    pub client_head_limit: Rc<Cell<u64>>,
 }
 
 impl quic::Connection<Bytes> for Transport {
@@ -46,7 +49,7 @@ impl quic::Connection<Bytes> for Transport {
     ) -> Poll<Result<OneWay, ConnectionErrorIncoming>> {
         let stream = self.connection.accept_one_way().map(|receiver| OneWay {
             frames: Rc::new(Frames::new(receiver).into()),
-            qpack: self.qpack.clone(),
+            transport: self.clone(),
             kind: None,
             room: CONTROL_BYTES,
         });
@@ -75,7 +78,7 @@ impl quic::OpenStreams<Bytes> for Transport {
     }
 
     fn poll_open_send(&mut self, _: &mut Context<'_>) -> Polled<Pipe> {
-        let pipe = Pipe::new(self.connection.open_one_way().ok_or(ENDED)?);
+        let pipe = Pipe(Rc::new(self.connection.open_one_way().ok_or(ENDED)?.into()));
         self.opened.borrow_mut().push(pipe.clone());
         Poll::Ready(Ok(pipe))
     }
@@ -85,24 +88,9 @@ impl quic::OpenStreams<Bytes> for Transport {
     }
 }
 
-/// A stream as `h3` has it. Whoever has a clone flushes, ends and resets it.
+/// A stream that `h3` writes to. Whoever has a clone flushes it.
 #[derive(Clone)]
-pub struct Pipe(pub Rc<PipeState>);
-
-pub struct PipeState {
-    pub sender: RefCell<Sender>,
-    /// All that `h3` will read: the frame of the trailers.
-    pub input: Cell<Option<Bytes>>,
-}
-
-impl Pipe {
-    pub fn new(sender: Sender) -> Pipe {
-        Pipe(Rc::new(PipeState {
-            sender: sender.into(),
-            input: Cell::new(None),
-        }))
-    }
-}
+pub struct Pipe(pub Rc<RefCell<Sender>>);
 
 impl quic::SendStream<Bytes> for Pipe {
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Polled<()> {
@@ -110,7 +98,7 @@ impl quic::SendStream<Bytes> for Pipe {
     }
 
     fn send_data<T: Into<WriteBuf<Bytes>>>(&mut self, data: T) -> Result<(), StreamErrorIncoming> {
-        self.0.sender.borrow_mut().queued.put(data.into());
+        self.0.borrow_mut().queued.put(data.into());
         Ok(())
     }
 
@@ -121,15 +109,16 @@ impl quic::SendStream<Bytes> for Pipe {
     fn reset(&mut self, _: u64) {}
 
     fn send_id(&self) -> StreamId {
-        stream_id(self.0.sender.borrow().id())
+        stream_id(self.0.borrow().id())
     }
 }
 
+/// `h3` asks for a type of two-way stream, though it is given none.
 impl quic::RecvStream for Pipe {
     type Buf = Bytes;
 
     fn poll_data(&mut self, _: &mut Context<'_>) -> Polled<Option<Bytes>> {
-        Poll::Ready(Ok(self.0.input.take()))
+        Poll::Ready(Ok(None))
     }
 
     fn stop_sending(&mut self, _: u64) {}
@@ -142,7 +131,7 @@ impl quic::RecvStream for Pipe {
 /// One of the client's one-way streams. `h3` gets its kind, and the frames of a control stream.
 pub struct OneWay {
     frames: SharedFrames,
-    qpack: Rc<RefCell<Vec<SharedFrames>>>,
+    transport: Transport,
     kind: Option<u64>,
     room: usize,
 }
@@ -157,7 +146,7 @@ impl OneWay {
                 if let Some(StreamType::ENCODER | StreamType::DECODER) =
                     self.kind.map(StreamType::from_value)
                 {
-                    self.qpack.borrow_mut().push(self.frames.clone());
+                    self.transport.qpack.borrow_mut().push(self.frames.clone());
                 }
             }
             Some(kind) if kind == StreamType::CONTROL.value() => {
@@ -165,6 +154,11 @@ impl OneWay {
                     Frame::Whole(kind, payload) => frames::write(&mut out, kind, &payload),
                     Frame::Data => return Poll::Ready(Err(frames.unexpected())),
                     Frame::End => {}
+                }
+                if let Ok(H3Frame::Settings(settings)) = H3Frame::decode(&mut &out[..])
+                    && let Some(limit) = settings.get(SettingId::MAX_HEADER_LIST_SIZE)
+                {
+                    self.transport.client_head_limit.set(limit);
                 }
             }
             Some(_) => {}

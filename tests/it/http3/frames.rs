@@ -93,6 +93,12 @@ async fn a_bad_request_is_answered_with_its_reason_and_the_connection_goes_on() 
     let proxy = Proxy::start(config(&backend).frontend("timeouts.header = '1s'")).await;
     let client = Quic::connect(proxy.web()).await;
     let sized = |length| head("POST", &[("content-length", length)]);
+    let late_path = fields(&[
+        (":method", "GET"),
+        (":scheme", "https"),
+        ("host", "h"),
+        (":path", "/"),
+    ]);
     // Each of these bytes is a whole field.
     let many_fields = [vec![0, 0], vec![0xdd; 30_000]].concat();
     for (bytes, ends, reason) in [
@@ -118,6 +124,15 @@ async fn a_bad_request_is_answered_with_its_reason_and_the_connection_goes_on() 
         (head("GET", &[("x", "a\r\nb: c")]), true, "bad_request"),
         (head("GET", &[("te", "gzip")]), true, "bad_request"),
         (head("CONNECT", &[]), true, "bad_request"),
+        (head("GET", &[(":path", "/again")]), true, "bad_request"),
+        (head("GET", &[(":status", "200")]), true, "bad_request"),
+        (head("GET", &[("host", "other")]), true, "bad_request"),
+        (late_path, true, "bad_request"),
+        (
+            [head("POST", &[]), fields(&[(":path", "/")])].concat(),
+            true,
+            "bad_request",
+        ),
         (fields(&[(":method", "GET")]), true, "bad_request"),
         (
             [sized("5"), frame(DATA, "four")].concat(),
@@ -140,6 +155,28 @@ async fn a_bad_request_is_answered_with_its_reason_and_the_connection_goes_on() 
     }
     assert_eq!(proxy.count("requests_total{code=\"200\"}").await, 0);
     assert_eq!(client.get("/").await.text(), "a");
+}
+
+#[tokio::test]
+async fn a_head_that_is_larger_than_the_client_takes_is_not_sent() {
+    const MAX_FIELD_SECTION_SIZE: u8 = 6;
+    let backend = Backend::named(Http1, "a");
+    let proxy = Proxy::start(config(&backend)).await;
+    let endpoint = Quic::endpoint(super::HERE, AUTHORITY.client_config());
+    let connection = soon(endpoint.connect(proxy.web(), "localhost").unwrap()).await;
+    let connection = connection.unwrap();
+    let is_answered = async || {
+        let (mut sending, mut reply) = connection.open_bi().await.unwrap();
+        sending.write_all(&head("GET", &[])).await.unwrap();
+        drop(sending);
+        soon(reply.read_to_end(MIB)).await.is_ok()
+    };
+    assert!(is_answered().await);
+    let mut control = connection.open_uni().await.unwrap();
+    let settings = [vec![0], frame(SETTINGS, [MAX_FIELD_SECTION_SIZE, 50])];
+    control.write_all(&settings.concat()).await.unwrap();
+    eventually("the limit holds", async || !is_answered().await).await;
+    assert!(connection.close_reason().is_none());
 }
 
 #[tokio::test]

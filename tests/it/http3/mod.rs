@@ -5,6 +5,7 @@ mod frames;
 mod lifecycle;
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::ClientConfig;
@@ -85,6 +86,48 @@ async fn a_connection_follows_its_client_to_other_addresses() {
     })
     .await;
     assert_eq!(proxy.count("connections_total").await, 1);
+}
+
+#[tokio::test]
+async fn datagrams_grow_to_the_size_of_jumbo_frames_and_no_further() {
+    let backend = Backend::start(Http1, |_| async { ok(noise(MIB)) });
+    let proxy = Proxy::start(config(&backend)).await;
+    let (mut common, mut tls) = (quinn::EndpointConfig::default(), AUTHORITY.client_config());
+    common.max_udp_payload_size(20_000).unwrap();
+    tls.alpn_protocols = vec![b"h3".into()];
+    let tls = quinn::crypto::rustls::QuicClientConfig::try_from(tls).unwrap();
+    let (socket, runtime) = (UdpSocket::bind(ANY_PORT).unwrap(), quinn::TokioRuntime);
+    let mut endpoint = quinn::Endpoint::new(common, None, socket, Arc::new(runtime)).unwrap();
+    endpoint.set_default_client_config(quinn::ClientConfig::new(Arc::new(tls)));
+    let client = Quic::from(endpoint, proxy.web(), "localhost").await;
+    let client = client.unwrap();
+    eventually("most datagrams are large", async || {
+        let before = client.connection.stats().udp_rx;
+        assert_same(&client.get("/").await.body, &noise(MIB));
+        let after = client.connection.stats().udp_rx;
+        let mean = (after.bytes - before.bytes) / (after.datagrams - before.datagrams);
+        assert!(mean < 9000);
+        mean > 5000
+    })
+    .await;
+}
+
+/// The client has tables of its own for Huffman's code.
+#[tokio::test]
+async fn every_byte_of_a_value_passes_both_ways() {
+    let backend = Backend::start(Http1, |request| async move {
+        let (mut response, value) = (ok(""), request.headers()["x-bytes"].clone());
+        response.headers_mut().insert("x-bytes", value);
+        response
+    });
+    let proxy = Proxy::start(config(&backend)).await;
+    // Among enough short codes that coding it pays.
+    let bytes = (b' '..=255).filter(|&it| it != 0x7f).chain([b'\t']);
+    let value = Vec::from_iter(bytes.flat_map(|it| [&b"0123456789"[..], &[it, b'e']].concat()));
+    let mut request = request("GET", "/", &[], empty());
+    (request.headers_mut()).insert("x-bytes", value.clone().try_into().unwrap());
+    let reply = proxy.client(Http3).await.send(request).await;
+    assert_eq!(reply.headers["x-bytes"].as_bytes(), value);
 }
 
 #[tokio::test]
