@@ -1,6 +1,7 @@
 //! Closed-loop load: every client sends its next request when it has its last reply.
 
 pub mod clients;
+pub mod quic;
 pub mod scheduled;
 mod tools;
 
