@@ -105,6 +105,19 @@ impl Buffer {
         }
     }
 
+    /// As [`extend`](Self::extend) with each of `parts`, but cheaper.
+    #[inline(always)]
+    pub fn extend_all<const PARTS: usize>(&mut self, parts: [&[u8]; PARTS]) {
+        let whole = parts.iter().map(|part| part.len()).sum();
+        let mut room = self.room(whole);
+        for part in parts {
+            let place;
+            (place, room) = room.split_at_mut(part.len());
+            place.copy_from_slice(part);
+        }
+        self.commit(whole);
+    }
+
     /// At least `wanted` bytes of space at the back, to write into and then [`commit`](Self::commit).
     #[inline]
     pub fn room(&mut self, wanted: usize) -> &mut [u8] {

@@ -9,6 +9,8 @@ use crate::wire::{TransportError, rules};
 
 /// The longest chunk-size line, extensions included.
 const LONGEST_CHUNK_LINE: usize = 4096;
+/// Moving a larger chunk would cost more than relaying it by itself.
+const LARGEST_JOINED_CHUNK: u64 = 2048;
 
 /// How the end of a body is marked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +128,31 @@ impl Decoder {
         Ok(step)
     }
 
+    /// Makes one chunk of the small ones that have arrived whole at the front of `input`.
+    #[inline]
+    pub fn join_chunks(&mut self, input: &mut Buffer) {
+        if self.0 != State::ChunkSize {
+            return;
+        }
+        let (bytes, mut read, mut joined) = (input.bytes_mut(), 0, 0);
+        while let Ok(Some((Step::Skip(line), State::ChunkData(size @ ..=LARGEST_JOINED_CHUNK)))) =
+            chunk_size(&bytes[read..], b"\r")
+            && let data = (read + line..read + line + size as usize)
+            && bytes.get(data.end..data.end + 2) == Some(b"\r\n")
+        {
+            read = data.end + 2;
+            bytes.copy_within(data, joined);
+            joined += size as usize;
+        }
+        if joined > 0 {
+            // It ends where the last of them did.
+            let framing = read - 2 - joined;
+            bytes.copy_within(..joined, framing);
+            input.consume(framing);
+            self.0 = State::ChunkData(joined as u64);
+        }
+    }
+
     /// For input that [`Decoder::decode`] has refused: takes a line feed with no carriage return
     /// for a line's end, as nginx does in a response.
     pub fn decode_bare_feed(&mut self, input: &[u8]) -> Option<Step> {
@@ -191,4 +218,20 @@ pub fn write_last_chunk(out: &mut Buffer, trailers: Option<&Fields>) {
         write_fields(out, trailers);
     }
     out.extend(b"\r\n");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_chunks_are_joined_and_what_follows_them_is_left_to_the_decoder() {
+        for rest in ["", "0\r\n\r\n", "5\r\nhal", "1\r\nlong\r\n", "1\nx\r\n"] {
+            let (mut input, mut decoder) = (Buffer::default(), Decoder::new(Framing::Chunked));
+            input.extend(format!("3\r\none\r\n04;a=b\r\n two\r\n{rest}").as_bytes());
+            decoder.join_chunks(&mut input);
+            assert_eq!(input.bytes(), format!("one two\r\n{rest}").as_bytes());
+            assert_eq!(decoder.data_ahead(), 7);
+        }
+    }
 }

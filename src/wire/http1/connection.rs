@@ -14,7 +14,8 @@ use crate::wire::{ClientCodec, Piece, Sink, Source, TransportError, rules};
 pub struct Connection {
     pub stream: Stream,
     incoming: Decoder,
-    outgoing: Framing,
+    /// The body being sent is in chunks.
+    chunked: bool,
     /// The message being sent has not been queued to its end.
     sending: bool,
     keep_alive: bool,
@@ -38,7 +39,7 @@ impl Connection {
         Connection {
             stream,
             incoming: Decoder::new(Framing::Length(0)),
-            outgoing: Framing::Length(0),
+            chunked: false,
             sending: false,
             keep_alive: true,
             closes_after: false,
@@ -94,7 +95,8 @@ impl Connection {
         self.is_backend = true;
         self.asked_head = request.method == Method::HEAD;
         self.keep_alive = keep_alive;
-        self.outgoing = head::write_request(&mut self.stream.output, request, keep_alive);
+        let framing = head::write_request(&mut self.stream.output, request, keep_alive);
+        self.chunked = framing == Framing::Chunked;
         self.sending = true;
     }
 
@@ -159,6 +161,7 @@ impl Connection {
 impl Source for Connection {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece<'_>, TransportError>> {
         loop {
+            self.incoming.join_chunks(&mut self.stream.input);
             let input = self.stream.input.bytes();
             let step = match self.incoming.decode(input, self.max_head as usize) {
                 Err(error) if self.is_backend => {
@@ -202,15 +205,15 @@ impl Source for Connection {
 
 impl Sink for Connection {
     fn write(&mut self, data: &[u8]) {
-        match self.outgoing {
-            Framing::Chunked => write_chunk(&mut self.stream.output, data),
-            Framing::Length(_) | Framing::UntilClose => self.stream.output.extend(data),
+        match self.chunked {
+            true => write_chunk(&mut self.stream.output, data),
+            false => self.stream.output.extend(data),
         }
     }
 
     fn finish(&mut self, trailers: Option<&Fields>) {
         self.sending = false;
-        if self.outgoing == Framing::Chunked {
+        if self.chunked {
             write_last_chunk(&mut self.stream.output, trailers);
         }
         if self.closes_after {
@@ -231,7 +234,7 @@ impl Sink for Connection {
     }
 
     fn raw(&mut self) -> Option<&mut Stream> {
-        Sink::raw(&mut self.stream).filter(|_| self.outgoing != Framing::Chunked)
+        Sink::raw(&mut self.stream).filter(|_| !self.chunked)
     }
 }
 
@@ -249,8 +252,9 @@ impl ClientCodec for Connection {
         self.stream.set_unfinished(ends_at_close);
         self.keep_alive &= !last && !ends_at_close;
         let keep_alive = self.keep_alive || switches;
-        self.outgoing =
+        let framing =
             head::write_response(&mut self.stream.output, response, self.version, keep_alive);
+        self.chunked = framing == Framing::Chunked;
         self.sending = true;
     }
 

@@ -359,10 +359,8 @@ pub fn write_fields(out: &mut Buffer, fields: &Fields) {
 
 /// Writes the head as HTTP/1.1, and gives the framing that its body must have.
 pub fn write_request(out: &mut Buffer, request: &mut Request, keep_alive: bool) -> Framing {
-    out.extend(request.method.as_str().as_bytes());
-    out.extend(b" ");
-    out.extend(request.target());
-    out.extend(b" HTTP/1.1\r\n");
+    let method = request.method.as_str().as_bytes();
+    out.extend_all([method, b" ", request.target(), b" HTTP/1.1\r\n"]);
     if request.upgrade {
         out.extend(b"Connection: Upgrade\r\n");
     } else if !keep_alive {
@@ -381,11 +379,8 @@ pub fn write_response(
     version: Version,
     keep_alive: bool,
 ) -> Framing {
-    out.extend(b"HTTP/1.1 ");
-    out.extend(response.status.as_str().as_bytes());
-    out.extend(b" ");
-    out.extend(response.phrase());
-    out.extend(b"\r\n");
+    let status = response.status.as_str().as_bytes();
+    out.extend_all([b"HTTP/1.1 ", status, b" ", response.phrase(), b"\r\n"]);
     if response.fields.get(Name::Upgrade).is_some() {
         out.extend(b"Connection: Upgrade\r\n");
     }
