@@ -1,5 +1,6 @@
 //! Sockets, TLS, buffers and timers. Nothing here knows HTTP.
 
+pub mod batch;
 pub mod budget;
 mod buffer;
 pub mod client_hello;

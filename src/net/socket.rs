@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::net::{Shutdown, SocketAddr};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use super::budget::{self, Descriptor, Level};
 use super::buffer::BLOCK;
 use super::watch::Watch;
-use super::{Buffer, listen};
+use super::{Buffer, batch, listen};
 use crate::telemetry::Meter;
 
 /// A read takes at most this much, so that it fits one block even once framed and encrypted.
@@ -53,6 +53,10 @@ pub struct Socket {
     meter: Option<Meter>,
     /// A write has taken the kernel's one report of a break. Reads would now show a clean end.
     broken: bool,
+    /// The batch may hold bytes for it. The watch stays on meanwhile, which keeps the descriptor.
+    batched: bool,
+    /// The last write was large, or found no room, so the batch would not suit the next.
+    in_bulk: bool,
     _descriptor: Descriptor,
 }
 
@@ -71,6 +75,8 @@ impl Socket {
             watch: Watch::On(fd),
             meter,
             broken: false,
+            batched: false,
+            in_bulk: false,
             _descriptor: descriptor,
         }
     }
@@ -121,9 +127,9 @@ impl Socket {
     }
 
     /// Spares the worker a wake-up for each packet until the next read has to wait. The task must
-    /// then be polled again. False if events were paused already.
-    pub fn pause_events(&mut self) -> bool {
-        self.watch.lift()
+    /// then be polled again. False if events were paused already, or can't be yet.
+    pub fn pause_events(&mut self, cx: &mut Context<'_>) -> bool {
+        matches!(self.poll_batch(cx), Poll::Ready(Ok(()))) && self.watch.lift()
     }
 
     /// Adds up to `limit` bytes to `buffer`, which takes no memory until there is something for it.
@@ -153,7 +159,7 @@ impl Socket {
         loop {
             ready!(self.watch.poll_ready(cx, Interest::READABLE))?;
             match receive(self.watch.fd()?) {
-                Ok((0, _)) if self.broken => {
+                Ok((0, _)) if self.is_broken(cx) => {
                     return Poll::Ready(Err(ErrorKind::ConnectionReset.into()));
                 }
                 Ok((count, emptied)) => {
@@ -173,15 +179,31 @@ impl Socket {
         }
     }
 
+    #[cold]
+    fn is_broken(&mut self, cx: &mut Context<'_>) -> bool {
+        let _ = self.poll_batch(cx);
+        self.broken
+    }
+
     /// With `more`, the caller must next write again, shut the socket down or close it.
+    #[inline]
     pub fn poll_write(
         &mut self,
         cx: &mut Context<'_>,
         bytes: &[u8],
         more: bool,
     ) -> Poll<io::Result<usize>> {
+        if !(more || self.in_bulk)
+            && let Watch::On(socket) = &self.watch
+            && batch::add(socket.as_fd(), bytes)
+        {
+            self.batched = true;
+            return Poll::Ready(Ok(self.count_sent(bytes.len())));
+        }
         let flags = if more { MORE } else { SendFlags::empty() };
-        self.poll_send(cx, |socket| Ok(send(socket, bytes, flags)?))
+        let count = ready!(self.poll_send(cx, |socket| Ok(send(socket, bytes, flags)?)))?;
+        self.in_bulk = count < bytes.len() || count > batch::LARGEST_WRITE;
+        Poll::Ready(Ok(count))
     }
 
     /// Runs `write` at once, since there is nearly always room, and again whenever there is more.
@@ -190,39 +212,73 @@ impl Socket {
         cx: &mut Context<'_>,
         mut write: impl FnMut(BorrowedFd) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
+        self.in_bulk = true;
+        batch::send();
+        ready!(self.poll_batch(cx))?;
         loop {
             match write(self.watch.fd()?) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.watch.await_next(Interest::WRITABLE)?;
                     ready!(self.watch.poll_ready(cx, Interest::WRITABLE))?;
                 }
-                Err(error) => {
-                    // A reset that follows the peer's own clean end is a broken pipe.
-                    self.broken |= error.kind() != ErrorKind::BrokenPipe;
-                    return Poll::Ready(Err(error));
-                }
-                Ok(count) => {
-                    if let Some(meter) = &self.meter {
-                        meter.sent(count as u64);
-                    }
-                    return Poll::Ready(Ok(count));
-                }
+                Err(error) => return Poll::Ready(Err(self.note_failure(error))),
+                Ok(count) => return Poll::Ready(Ok(self.count_sent(count))),
             }
         }
+    }
+
+    /// Ready once the kernel has all that was written.
+    fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.batched {
+            let sent = ready!(batch::poll_sent(cx, self.watch.fd()?));
+            sent.map_err(|error| self.note_failure(error))?;
+            self.batched = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn count_sent(&self, count: usize) -> usize {
+        if let Some(meter) = &self.meter {
+            meter.sent(count as u64);
+        }
+        count
+    }
+
+    fn note_failure(&mut self, of_write: io::Error) -> io::Error {
+        // A reset that follows the peer's own clean end is a broken pipe.
+        self.broken |= of_write.kind() != ErrorKind::BrokenPipe;
+        of_write
     }
 
     fn with_raw<T>(&self, call: impl FnOnce(SockRef) -> io::Result<T>) -> io::Result<T> {
         call(SockRef::from(&self.watch.fd()?))
     }
 
-    pub fn shut_down(&self) -> io::Result<()> {
-        self.with_raw(|raw| raw.shutdown(Shutdown::Write))
+    pub fn poll_shut_down(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_batch(cx))?;
+        Poll::Ready(self.with_raw(|raw| raw.shutdown(Shutdown::Write)))
     }
 
     /// Makes the coming close a reset, which the peer can't take for a clean end.
-    pub fn reset_on_close(&self) {
+    pub fn reset_on_close(&mut self) {
+        self.leave_batch(true);
         // This fails only if the connection is already dead.
         let _ = self.with_raw(|raw| raw.set_linger(Some(Duration::ZERO)));
+    }
+
+    fn leave_batch(&mut self, reset: bool) {
+        if mem::take(&mut self.batched)
+            && let Ok(socket) = self.watch.fd()
+        {
+            batch::release(socket, reset);
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.leave_batch(false);
     }
 }
 

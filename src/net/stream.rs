@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::records::{Records, Then, TlsSession};
 use super::socket::{LARGEST_READ, SMALL_READ, largest_read, send_file};
 use super::watch::Watch;
-use super::{Buffer, Socket};
+use super::{Buffer, Socket, batch};
 
 pub struct Stream {
     pub(super) socket: Socket,
@@ -176,6 +176,9 @@ impl Stream {
         let Some(tls) = &mut self.tls else {
             return Ok(());
         };
+        if tls.state().is_handshaking() {
+            batch::send();
+        }
         let result = tls.advance(&mut self.input, Then::Nothing);
         if result.is_err() {
             // The alert is a courtesy, sent only if it goes at once.
@@ -246,8 +249,10 @@ impl Stream {
     pub fn poll_shut_down(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.end();
         ready!(self.poll_flush(cx))?;
-        if mem::replace(&mut self.sending, Sending::ShutDown) != Sending::ShutDown {
-            self.socket.shut_down()?;
+        if self.sending != Sending::ShutDown {
+            let shut_down = ready!(self.socket.poll_shut_down(cx));
+            self.sending = Sending::ShutDown;
+            shut_down?;
         }
         Poll::Ready(Ok(()))
     }

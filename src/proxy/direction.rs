@@ -142,7 +142,7 @@ impl Timeout {
         let (time, timeout) = deadlines
             .into_iter()
             .fold((since.deadline(stall), stalled), earlier);
-        timer.poll(cx, time).map(|()| timeout.failure())
+        (task.poll_deadline(cx, timer, time)).map(|()| timeout.failure())
     }
 
     pub fn failure(self) -> Failure {

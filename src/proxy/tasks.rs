@@ -2,13 +2,16 @@
 //!
 //! Each task keeps its own entry up to date. The entries are added up by client only while the
 //! budget is short, so at other times a task pays for a few stores and no lookup.
+//!
+//! An entry also has a coarse alarm, so that a deadline takes a timer only once it is near. Most
+//! never are.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::rc::Rc;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -16,8 +19,17 @@ use tokio::sync::Notify;
 
 use super::overload::{self, Activity, Kind, Resource, TaskReport, Usage, Verdict};
 use crate::net::budget::Charge;
+use crate::net::{Timer, clock};
 use crate::policy::subscriber;
 use crate::time::Time;
+
+/// An alarm rings this many ticks before its deadline, which allows for a late look at the alarms.
+const ALARM_LEAD: u64 = 2;
+
+/// The alarms' unit of time, which is about a second.
+fn tick(time: Time) -> u64 {
+    time.as_nanos() >> 30
+}
 
 #[derive(Default)]
 pub struct TaskRegistry {
@@ -25,11 +37,22 @@ pub struct TaskRegistry {
     emptied: Notify,
 }
 
-#[derive(Default)]
 struct Table {
     entries: Slab<Entry>,
     /// Made when a verdict needs it, and kept exact until it is dropped.
     ledger: Option<Ledger>,
+    /// When the alarms were last looked at.
+    tick: u64,
+}
+
+impl Default for Table {
+    fn default() -> Table {
+        Table {
+            entries: Slab::new(),
+            ledger: None,
+            tick: tick(clock::now()),
+        }
+    }
 }
 
 /// Small, as every idle connection has one.
@@ -42,6 +65,8 @@ struct Entry {
     kind: Kind,
     activity: Activity,
     evicted: bool,
+    /// The ticks from [`Table::tick`] until the task is woken.
+    alarm: u8,
 }
 
 /// What each client holds on this worker, without its idle connections.
@@ -111,6 +136,7 @@ impl TaskRegistry {
             kind,
             activity: Activity::Busy,
             evicted: false,
+            alarm: u8::MAX,
         });
         let registry = self.clone();
         let handle = TaskHandle { registry, key };
@@ -129,7 +155,9 @@ impl TaskRegistry {
 
     #[cold]
     fn judge(&self, resource: Resource, client: u64) -> Verdict {
-        let Table { entries, ledger } = &mut *self.table.borrow_mut();
+        let Table {
+            entries, ledger, ..
+        } = &mut *self.table.borrow_mut();
         let ledger = ledger.get_or_insert_with(|| {
             let mut ledger = Ledger::default();
             (entries.iter()).for_each(|(_, entry)| ledger.count(entry, std::ops::Add::add));
@@ -172,6 +200,21 @@ impl TaskRegistry {
         }
     }
 
+    /// Call it at least once a second.
+    pub fn ring_alarms(&self, now: Time) {
+        let table = &mut *self.table.borrow_mut();
+        let passed = tick(now) - std::mem::replace(&mut table.tick, tick(now));
+        if let passed @ 1.. = u8::try_from(passed).unwrap_or(u8::MAX) {
+            for (_, entry) in &mut table.entries {
+                entry.alarm = entry.alarm.saturating_sub(passed);
+                if entry.alarm == 0 {
+                    entry.alarm = u8::MAX;
+                    entry.waker.wake_by_ref();
+                }
+            }
+        }
+    }
+
     pub fn wake_all(&self) {
         let entries = &self.table.borrow().entries;
         entries.iter().for_each(|(_, it)| it.waker.wake_by_ref());
@@ -209,7 +252,9 @@ impl TaskHandle {
 
     #[inline]
     fn update<T>(&self, change: impl FnOnce(&mut Entry) -> T) -> T {
-        let Table { entries, ledger } = &mut *self.registry.table.borrow_mut();
+        let Table {
+            entries, ledger, ..
+        } = &mut *self.registry.table.borrow_mut();
         let entry = &mut entries[self.key];
         (ledger.iter_mut()).for_each(|ledger| ledger.count(entry, std::ops::Sub::sub));
         let outcome = change(entry);
@@ -257,6 +302,25 @@ impl TaskHandle {
         }
     }
 
+    /// As [`Timer::poll`], but `timer` is left alone until the deadline is near.
+    #[inline]
+    pub fn poll_deadline(
+        &self,
+        cx: &mut Context<'_>,
+        timer: &mut Timer,
+        deadline: Time,
+    ) -> Poll<()> {
+        let table = &mut *self.registry.table.borrow_mut();
+        let entry = &mut table.entries[self.key];
+        match tick(deadline).saturating_sub(table.tick + ALARM_LEAD) {
+            ticks @ 1.. if entry.waker.will_wake(cx.waker()) => {
+                entry.alarm = ticks.min(entry.alarm.into()) as u8;
+                Poll::Pending
+            }
+            _ => timer.poll(cx, deadline),
+        }
+    }
+
     /// Runs `work`, which waits for the client from `since` on. `None` if it is evicted meanwhile.
     pub async fn awaiting_client<T>(
         &self,
@@ -274,11 +338,51 @@ impl TaskHandle {
 
 impl Drop for TaskHandle {
     fn drop(&mut self) {
-        let Table { entries, ledger } = &mut *self.registry.table.borrow_mut();
+        let Table {
+            entries, ledger, ..
+        } = &mut *self.registry.table.borrow_mut();
         let entry = entries.remove(self.key);
         (ledger.iter_mut()).for_each(|ledger| ledger.count(&entry, std::ops::Sub::sub));
         if entries.is_empty() {
             self.registry.emptied.notify_waiters();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::task::Wake;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Woken(AtomicBool);
+
+    impl Wake for Woken {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Relaxed);
+        }
+    }
+
+    /// There is no runtime here, so setting the timer would panic.
+    #[test]
+    fn a_far_deadline_takes_no_timer_and_wakes_its_task_shortly_before() {
+        let (registry, woken) = (Rc::<TaskRegistry>::default(), Arc::<Woken>::default());
+        let task = registry.register(Kind::Other, [127, 0, 0, 1].into(), Usage::default());
+        let (waker, began) = (Waker::from(woken.clone()), clock::now());
+        let cx = &mut Context::from_waker(&waker);
+        assert!(pin!(task.attach()).poll(cx).is_ready());
+        let after = |seconds| began + Duration::from_secs(seconds);
+        for deadline in [after(30), after(60)] {
+            assert!((task.poll_deadline(cx, &mut Timer::default(), deadline)).is_pending());
+        }
+        let rung_at = (1..60).find(|&second| {
+            registry.ring_alarms(after(second));
+            woken.0.load(Relaxed)
+        });
+        assert!(matches!(rung_at, Some(26..=29)), "{rung_at:?}");
     }
 }

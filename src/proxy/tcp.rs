@@ -47,12 +47,13 @@ pub fn spawn(conn: ClientConnection, client: Stream) {
     };
     tokio::task::spawn_local(async move {
         session.task.attach().await;
-        // Boxed, so that a quiet session doesn't keep the memory that opening it took.
+        // A quiet session keeps none of the memory that opening it took.
         let mut relay = match Box::pin(session.open(&snapshot)).await {
             Ok(relay) => relay,
             Err(HandshakeError::Silent) => return,
             Err(HandshakeError::Failed(failure)) => return session.refuse(&snapshot, &failure),
         };
+        session.timer = Timer::default();
         let result = poll_fn(|cx| {
             let Relay {
                 backend,

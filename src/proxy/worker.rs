@@ -51,6 +51,7 @@ impl Worker {
             frontends: RefCell::default(),
             pools: RefCell::default(),
         });
+        net::batch::start();
         tokio::task::spawn_local(maintain(Rc::downgrade(&worker)));
         worker
     }
@@ -128,6 +129,7 @@ impl Worker {
             .for_each(|frontend| frontend.close());
         self.wake_all();
         self.shared.tasks.emptied().await;
+        net::batch::emptied().await;
     }
 
     /// Gives up what is kept only for speed, and reports every task as worker number `index`.
@@ -159,6 +161,7 @@ impl Worker {
                 .sweep(upstream.plan.settings.timeouts.idle, now);
         }
         self.shared.tasks.drop_ledger();
+        self.shared.tasks.ring_alarms(now);
         disk::recent::sweep(now);
         net::close_spare_pipes();
     }

@@ -21,6 +21,7 @@ use super::accept::{AcceptContext, Acceptor};
 use super::eviction::Evictor;
 use super::listeners::{Binding, Owner};
 use super::quic::Endpoints;
+use crate::net::batch;
 use crate::net::listen::Transport;
 use crate::proxy::overload::TaskReport;
 use crate::proxy::udp;
@@ -215,6 +216,7 @@ async fn work(
             Order::Exit => break,
         }
     }
+    batch::stop();
     worker
 }
 

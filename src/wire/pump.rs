@@ -153,7 +153,7 @@ impl Pump {
         if held_up
             && self.moved > before
             && let Some((socket, 1..)) = source.raw()
-            && socket.pause_events()
+            && socket.pause_events(cx)
         {
             cx.waker().wake_by_ref();
         }
