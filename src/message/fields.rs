@@ -128,7 +128,7 @@ impl Entry {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Storage {
     arena: Vec<u8>,
     entries: Vec<Entry>,
@@ -146,7 +146,6 @@ pub fn free_spare_fields() {
     SPARE.take();
 }
 
-#[derive(Clone)]
 pub struct Fields {
     storage: Storage,
     /// A bit for each [`Name`] that may be present, so that looking for an absent one is free.
@@ -159,6 +158,15 @@ impl Fields {
             storage: SPARE.with_borrow_mut(Vec::pop).unwrap_or_default(),
             seen: 0,
         }
+    }
+
+    #[inline]
+    fn copied(arena: &[u8], entries: &[Entry], seen: u64) -> Fields {
+        let mut fields = Fields::new();
+        fields.storage.arena.extend_from_slice(arena);
+        fields.storage.entries.extend_from_slice(entries);
+        fields.seen = seen;
+        fields
     }
 
     /// The fields in `text`, given as the names and values that a parser has found in it.
@@ -334,6 +342,11 @@ impl Fields {
         entries.map(|entry| (self.text(entry.name()), self.text(entry.value())))
     }
 
+    /// What each of [`Fields::iter`] has been recognised as.
+    pub fn known(&self) -> impl Iterator<Item = Option<Name>> {
+        self.storage.entries.iter().map(|entry| entry.known)
+    }
+
     #[inline]
     fn has_any(&self, names: &[Name]) -> bool {
         self.seen & Name::bits(names) != 0
@@ -382,11 +395,7 @@ impl PackedFields {
 
     #[inline]
     pub fn unpack(&self) -> Fields {
-        let mut fields = Fields::new();
-        fields.storage.arena.extend_from_slice(&self.arena);
-        fields.storage.entries.extend_from_slice(&self.entries);
-        fields.seen = self.seen;
-        fields
+        Fields::copied(&self.arena, &self.entries, self.seen)
     }
 
     /// The size of each of its allocations.
@@ -404,6 +413,12 @@ impl Span {
 impl Default for Fields {
     fn default() -> Fields {
         Fields::new()
+    }
+}
+
+impl Clone for Fields {
+    fn clone(&self) -> Fields {
+        Fields::copied(&self.storage.arena, &self.storage.entries, self.seen)
     }
 }
 

@@ -56,12 +56,12 @@ pub fn spawn(conn: ClientConnection, stream: Stream) {
                 true => Box::pin(driver.open()).await,
                 false => Box::pin(driver.serve()).await,
             };
+            driver.timer = Timer::default();
         }
-        let (connection, task) = (&mut driver.connection, (&mut driver.timer, &driver.task));
         if next == Next::Http2 {
-            Box::pin(http2::serve(driver.conn, &mut connection.stream, task)).await;
-        } else if next == Next::Close && connection.should_linger() {
-            Box::pin(discard::close(&mut connection.stream, task)).await;
+            Box::pin(driver.serve_http2()).await;
+        } else if next == Next::Close && driver.connection.should_linger() {
+            Box::pin(driver.linger()).await;
         }
     });
 }
@@ -94,12 +94,17 @@ impl Http1Driver {
         if self.task.is_evicted_while(activity, since) {
             return Poll::Ready(false);
         }
-        self.timer
-            .poll(
-                cx,
-                since.deadline(timeout).min(frontend.close_deadline(since)),
-            )
-            .map(|()| false)
+        let deadline = since.deadline(timeout).min(frontend.close_deadline(since));
+        (self.task.poll_deadline(cx, &mut self.timer, deadline)).map(|()| false)
+    }
+
+    async fn serve_http2(mut self) {
+        let task = (&mut self.timer, &self.task);
+        http2::serve(self.conn, self.connection.stream, task).await;
+    }
+
+    async fn linger(&mut self) {
+        discard::close(&mut self.connection.stream, (&mut self.timer, &self.task)).await;
     }
 
     /// Makes any handshake, learns which version it speaks, and serves its first request.

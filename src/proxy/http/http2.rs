@@ -16,7 +16,7 @@ use crate::proxy::client::ClientConnection;
 use crate::proxy::overload::Usage;
 use crate::proxy::tasks::TaskHandle;
 use crate::wire::TransportError;
-use crate::wire::http2::{self, MOST_CLIENT_STREAMS, Responder, ServerConnection, Unsent};
+use crate::wire::http2::{self, Corked, MOST_CLIENT_STREAMS, Responder, ServerConnection, Unsent};
 
 /// How long a client with no streams has to acknowledge a `GOAWAY`.
 const GOAWAY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,7 +28,8 @@ const STREAM_COST: usize = 2;
 struct Http2Driver<'a> {
     /// Each exchange under way holds one reference.
     client: &'a Rc<Multiplexed>,
-    connection: ServerConnection<'a>,
+    connection: ServerConnection,
+    stream: &'a Corked,
     unsent: Rc<Unsent>,
     timer: &'a mut Timer,
     task: &'a TaskHandle,
@@ -47,14 +48,18 @@ enum Ending {
 
 pub async fn serve(
     mut conn: ClientConnection,
-    stream: &mut Stream,
+    stream: Stream,
     (timer, task): (&mut Timer, &TaskHandle),
 ) {
-    conn.learn_local_address(stream);
+    conn.learn_local_address(&stream);
     task.hold(Usage::new(CONNECTION_COST, 0));
     let client = Multiplexed::new(conn, task).await;
-    let ending = serve_streams(&client, stream, timer, task).await;
+    let stream = Corked::new(stream);
+    let ending = serve_streams(&client, &stream, timer, task).await;
     task.hold(Usage::default());
+    let Some(stream) = &mut stream.into_stream() else {
+        return;
+    };
     match ending {
         Ok(Ending::Cut) => return,
         Ok(Ending::Evicted) => {
@@ -75,7 +80,7 @@ pub async fn serve(
 
 async fn serve_streams(
     client: &Rc<Multiplexed>,
-    stream: &mut Stream,
+    stream: &Corked,
     timer: &mut Timer,
     task: &TaskHandle,
 ) -> Result<Ending, TransportError> {
@@ -84,7 +89,10 @@ async fn serve_streams(
         client.conn.active_at.get(),
     );
     let deadline = since.deadline(settings.timeouts.header);
-    let accepting = timer.limit(deadline, http2::accept(stream, settings.max_header_size));
+    let accepting = timer.limit(
+        deadline,
+        http2::accept(stream.clone(), settings.max_header_size),
+    );
     drop(settings);
     let Some(Some(Ok(connection))) = Box::pin(task.awaiting_client(since, accepting)).await else {
         return Ok(Ending::Finished);
@@ -92,6 +100,7 @@ async fn serve_streams(
     let mut driver = Http2Driver {
         client,
         connection,
+        stream,
         unsent: Rc::default(),
         timer,
         task,
@@ -122,14 +131,12 @@ impl Http2Driver<'_> {
                 }
                 refused |= !self.accept(request, responder);
             }
+            let is_sent = self.stream.send(cx)?;
+            let awaits_reader = !is_sent || self.unsent.bytes() > 0;
             let (busy, fresh) = (self.client.exchanges() > 0, self.peak_streams == 0);
             // Only closing it frees what a flood of streams has made `h2` set aside.
             let floods = refused && was_idle && budget::memory().reaches(Level::Full);
-            if floods
-                || self
-                    .client
-                    .is_evicted(self.task, fresh || self.unsent.bytes() > 0)
-            {
+            if floods || self.client.is_evicted(self.task, fresh || awaits_reader) {
                 // The `GOAWAY` tells the client that it may send its next request elsewhere.
                 self.connection.abrupt_shutdown(h2::Reason::NO_ERROR);
                 let _ = self.connection.poll_closed(cx);
@@ -139,7 +146,7 @@ impl Http2Driver<'_> {
             let timeouts = conn.frontend.snapshot().plan.settings.timeouts;
             let timeout = match (self.going_away, fresh) {
                 // What is left of finished exchanges is waiting for the client to take it.
-                (true, _) if !busy && self.connection.has_streams() => timeouts.stall,
+                (true, _) if !busy && (!is_sent || self.connection.has_streams()) => timeouts.stall,
                 (true, _) => Some(GOAWAY_TIMEOUT),
                 (false, true) => timeouts.header,
                 (false, false) => timeouts.idle,
@@ -163,7 +170,7 @@ impl Http2Driver<'_> {
 
     /// False if the budget has no room for the stream.
     fn accept(&mut self, request: http::Request<RecvStream>, mut responder: Responder) -> bool {
-        match self.client.admit(streams::is_grpc(request.headers())) {
+        match self.client.admit(|| streams::is_grpc(request.headers())) {
             Admission::Serve => {
                 let opened = Opened::Http2(request, responder, self.unsent.clone());
                 streams::serve(self.client.clone(), opened);

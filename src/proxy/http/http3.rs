@@ -206,7 +206,7 @@ impl Http3Driver<'_> {
         while let Some(mut stream) = self.connection.accept() {
             self.peak_streams = self.peak_streams.max(self.client.exchanges() + 1);
             self.client.conn.active_at.set(now);
-            match self.client.admit(false) {
+            match self.client.admit(|| false) {
                 Admission::Serve => {
                     streams::serve(self.client.clone(), Opened::Http3(stream.into()))
                 }

@@ -67,7 +67,7 @@ impl Multiplexed {
     }
 
     /// Asked here, and not only in its task: a flood of streams is accepted before any task runs.
-    pub fn admit(self: &Rc<Self>, is_grpc: bool) -> Admission {
+    pub fn admit(self: &Rc<Self>, is_grpc: impl FnOnce() -> bool) -> Admission {
         // A stream that its client resets stops counting at once, but its task has yet to end.
         if self.exchanges() >= 2 * MOST_CLIENT_STREAMS as usize {
             return Admission::Reject;
@@ -79,7 +79,7 @@ impl Multiplexed {
         {
             return Admission::Serve;
         }
-        let mut reply = Reply::failure(Resource::Memory.failure(verdict), is_grpc);
+        let mut reply = Reply::failure(Resource::Memory.failure(verdict), is_grpc());
         reply.response.fields.remove(Name::ContentLength);
         let mut record = RequestRecord::open(peer, clock::now());
         record.status = Some(reply.response.status);

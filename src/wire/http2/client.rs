@@ -8,7 +8,7 @@ use h2::{Reason, RecvStream};
 
 use super::incoming::Incoming;
 use super::outgoing::{Chunk, Outgoing, Unsent};
-use super::{CONNECTION_WINDOW, STREAM_WINDOW, head, library_head_limit};
+use super::{CONNECTION_WINDOW, Corked, STREAM_WINDOW, head, library_head_limit};
 use crate::message::{Body, Fields, Request, Response};
 use crate::net::Stream;
 use crate::wire::{ClientCodec, Piece, Sink, Source, StreamCodec, TransportError};
@@ -18,13 +18,10 @@ pub const MOST_CLIENT_STREAMS: u32 = 256;
 /// gRPC messages costs 13 MiB by its reckoning.
 const SMALL_FRAME_BUDGET: usize = 32 * 1024 * 1024;
 
-pub type ServerConnection<'a> = h2::server::Connection<&'a mut Stream, Chunk>;
+pub type ServerConnection = h2::server::Connection<Corked, Chunk>;
 pub type Responder = SendResponse<Chunk>;
 
-pub async fn accept(
-    stream: &mut Stream,
-    max_head: usize,
-) -> Result<ServerConnection<'_>, TransportError> {
+pub async fn accept(stream: Corked, max_head: usize) -> Result<ServerConnection, TransportError> {
     let handshake = Builder::new()
         .max_concurrent_streams(MOST_CLIENT_STREAMS)
         // A browser that leaves a page cancels all that it has just asked for.

@@ -18,15 +18,9 @@ pub fn read_request(
 ) -> Result<Request, TransportError> {
     let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
     let mut fields = Fields::new();
-    let mut hosts = head.headers.get_all(header::HOST).iter().map(text);
-    let host = match (head.uri.authority(), hosts.next(), hosts.next()) {
-        (Some(authority), ..) => authority.as_str().as_bytes(),
-        (None, Some(host), None) => host,
-        _ => {
-            return Err(TransportError::Malformed(
-                "there must be an :authority or one Host field",
-            ));
-        }
+    let host = match head.uri.authority() {
+        Some(authority) => authority.as_str().as_bytes(),
+        None => only_host(&head.headers)?,
     };
     fields.add(Name::Host, host);
     let room = max_head.saturating_sub(target.len() + host.len());
@@ -59,6 +53,16 @@ pub fn read_request(
     request.body = body;
     rules::check_request(&mut request)?;
     Ok(request)
+}
+
+fn only_host(headers: &HeaderMap) -> Result<&[u8], TransportError> {
+    let mut hosts = headers.get_all(header::HOST).iter();
+    match (hosts.next(), hosts.next()) {
+        (Some(host), None) => Ok(text(host)),
+        _ => Err(TransportError::Malformed(
+            "there must be an :authority or one Host field",
+        )),
+    }
 }
 
 /// What a response is read against.
@@ -173,12 +177,28 @@ pub fn write_response(response: &Response) -> Result<http::Response<()>, Transpo
 pub fn write_fields(fields: &Fields) -> Result<HeaderMap, TransportError> {
     let mut headers =
         HeaderMap::try_with_capacity(fields.iter().len()).map_err(|_| NOT_FOR_HTTP2)?;
-    for (name, value) in fields.iter() {
-        let name = HeaderName::from_bytes(name).map_err(|_| NOT_FOR_HTTP2)?;
-        if name != header::HOST && name != header::UPGRADE {
-            let value = HeaderValue::from_bytes(value).map_err(|_| NOT_FOR_HTTP2)?;
-            headers.try_append(name, value).map_err(|_| NOT_FOR_HTTP2)?;
-        }
+    for ((name, value), known) in fields.iter().zip(fields.known()) {
+        // The proxy's own names take no allocation.
+        let name = match known {
+            Some(Name::Host | Name::Upgrade) => continue,
+            Some(Name::XForwardedFor) => const { HeaderName::from_static("x-forwarded-for") },
+            Some(Name::XForwardedHost) => const { HeaderName::from_static("x-forwarded-host") },
+            Some(Name::XForwardedProto) => const { HeaderName::from_static("x-forwarded-proto") },
+            Some(Name::XRequestId) => const { HeaderName::from_static("x-request-id") },
+            _ => HeaderName::from_bytes(name).map_err(|_| NOT_FOR_HTTP2)?,
+        };
+        let mut value = HeaderValue::from_bytes(value).map_err(|_| NOT_FOR_HTTP2)?;
+        // These seldom recur on a connection. In HPACK's table they would push out those that do,
+        // and `h2` would compare each with all of the earlier ones.
+        let is_unique = match known {
+            Some(name) => matches!(
+                name,
+                Name::XRequestId | Name::XForwardedFor | Name::GrpcTimeout
+            ),
+            None => name.as_str() == "traceparent",
+        };
+        value.set_sensitive(is_unique);
+        headers.try_append(name, value).map_err(|_| NOT_FOR_HTTP2)?;
     }
     Ok(headers)
 }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod client;
+mod corked;
 pub(super) mod head;
 mod incoming;
 mod liveness;
@@ -12,6 +13,7 @@ use std::io;
 
 pub use backend::BackendStream;
 pub use client::{ClientStream, MOST_CLIENT_STREAMS, Responder, ServerConnection, accept, refuse};
+pub use corked::Corked;
 pub use outgoing::Unsent;
 pub use shared::{SharedConnection, Sharing, Window};
 

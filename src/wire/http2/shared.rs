@@ -17,7 +17,7 @@ use tokio::task::AbortHandle;
 
 use super::liveness::Liveness;
 use super::outgoing::{Chunk, Unsent};
-use super::{BackendStream, STREAM_WINDOW, library_head_limit};
+use super::{BackendStream, Corked, STREAM_WINDOW, library_head_limit};
 use crate::message::Request;
 use crate::net::Stream;
 use crate::net::budget::Charge;
@@ -137,6 +137,7 @@ impl SharedConnection {
         } else {
             Scheme::HTTP
         };
+        let stream = Corked::new(stream);
         let (sender, mut connection) = Builder::new()
             .enable_push(false)
             .initial_max_send_streams(0)
@@ -146,21 +147,24 @@ impl SharedConnection {
             .data_frame_budget(usize::MAX)
             .max_local_error_reset_streams(None)
             .max_header_list_size(library_head_limit(max_head))
-            .handshake(stream)
+            .handshake(stream.clone())
             .await?;
+        let liveness = Liveness::new(connection.ping_pong().ok_or(TransportError::Closed)?);
+        let mut poll = move |cx: &mut Context<'_>| -> Poll<Result<(), TransportError>> {
+            let ended = Pin::new(&mut connection).poll(cx)?;
+            if ended.is_pending() {
+                stream.send(cx)?;
+            }
+            ended.map(Ok)
+        };
         // Until the backend's settings say how many streams it takes, any number is a guess.
-        poll_fn(|cx| match Pin::new(&mut connection).poll(cx) {
-            Poll::Ready(ended) => Poll::Ready(
-                ended
-                    .map_err(TransportError::from)
-                    .and(Err(TransportError::Closed)),
-            ),
+        poll_fn(|cx| match poll(cx) {
+            Poll::Ready(ended) => Poll::Ready(ended.and(Err(TransportError::Closed))),
             Poll::Pending if sender.current_max_send_streams() == 0 => Poll::Pending,
             Poll::Pending => Poll::Ready(Ok(())),
         })
         .await?;
-        let liveness = Liveness::new(connection.ping_pong().ok_or(TransportError::Closed)?);
-        let task = tokio::task::spawn_local(async move { drop((connection.await, charge)) });
+        let task = tokio::task::spawn_local(async move { drop((poll_fn(poll).await, charge)) });
         Ok(Rc::new(SharedConnection {
             sender,
             scheme,
