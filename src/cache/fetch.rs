@@ -83,6 +83,8 @@ pub struct Fetch {
     base: usize,
     claim: Claim,
     outcome: Outcome,
+    /// The store no longer lists it.
+    is_settled: bool,
 }
 
 enum Claim {
@@ -147,6 +149,7 @@ impl Store {
                 base: lookup.base,
                 claim,
                 outcome: Outcome::LookAgain,
+                is_settled: false,
             }))
         };
         let separate_key = separate_key(&lookup.key, lookup.identity);
@@ -166,12 +169,11 @@ impl Store {
         };
         let turn = without_leading(&self.read());
         turn.unwrap_or_else(|| {
-            self.change(|slots| {
-                without_leading(slots).unwrap_or_else(|| {
-                    let followers = Followers::default();
-                    (slots.fetches).insert(lookup.key[..].into(), followers.clone());
-                    fetch(Claim::Leads(followers))
-                })
+            let mut slots = self.write();
+            without_leading(&slots).unwrap_or_else(|| {
+                let followers = Followers::default();
+                (slots.fetches).insert(lookup.key[..].into(), followers.clone());
+                fetch(Claim::Leads(followers))
             })
         })
     }
@@ -231,7 +233,7 @@ impl Fetch {
     /// Stores the reply to `request` if it may be, and gives the sink for its body. It takes the place
     /// of `stale`. `is_delimited` says that an early end of the body would be noticed.
     pub fn keep(
-        self,
+        mut self,
         (request, head, timing): (&Fields, &mut Response, Timing),
         is_delimited: bool,
         stale: Option<&Arc<Entry>>,
@@ -260,7 +262,7 @@ impl Fetch {
 
     /// Gives the head of `stale` as a 304 has updated it. If that may be stored, it replaces `stale`.
     pub fn refresh(
-        self,
+        mut self,
         (request, not_modified, timing): (&Fields, &Response, Timing),
         stale: &mut Arc<Entry>,
     ) -> Response {
@@ -306,7 +308,7 @@ impl Fetch {
 
     /// Stores `entry`, or else has later requests go separately. Gives it if it was stored.
     fn settle(
-        &self,
+        &mut self,
         entry: Option<Arc<Entry>>,
         head: &Response,
         now: Time,
@@ -319,9 +321,10 @@ impl Fetch {
             return None;
         }
         let own_separate = separate_key(&self.key, self.identity);
+        self.is_settled = true;
         self.store.change(|slots| {
             let is_valid = match &self.claim {
-                Claim::Leads(_) => self.is_listed(slots),
+                Claim::Leads(_) => self.unlist(slots),
                 Claim::Separate(own) => {
                     (slots.separate(&own_separate)).is_some_and(|it| it.since == own.since)
                 }
@@ -357,20 +360,20 @@ impl Fetch {
         })
     }
 
-    fn is_listed(&self, slots: &Slots) -> bool {
+    /// False if a purge has done so already.
+    fn unlist(&self, slots: &mut Slots) -> bool {
         let listed = slots.fetches.get(&*self.key);
         matches!((listed, &self.claim), (Some(it), Claim::Leads(own)) if Arc::ptr_eq(&it.0, &own.0))
+            && slots.fetches.remove(&*self.key).is_some()
     }
 }
 
 impl Drop for Fetch {
     fn drop(&mut self) {
         if let Claim::Leads(followers) = &self.claim {
-            self.store.change(|slots| {
-                if self.is_listed(slots) {
-                    slots.fetches.remove(&*self.key);
-                }
-            });
+            if !self.is_settled {
+                self.unlist(&mut self.store.write());
+            }
             // Nobody can join a fetch that is no longer listed.
             if let Some(sender) = followers.0.get() {
                 sender.send_replace(std::mem::take(&mut self.outcome));

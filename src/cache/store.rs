@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 
-use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard};
+use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use parking_lot::Mutex;
 use quick_cache::{Lifecycle, OptionsBuilder, Weighter, unsync};
 
@@ -214,9 +214,14 @@ impl Store {
         self.slots.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// For a change that takes none of the store's memory.
+    pub(super) fn write(&self) -> ShardedLockWriteGuard<'_, Slots> {
+        self.slots.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Changes the slots, and then evicts what no longer fits.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Slots) -> T) -> T {
-        let mut slots = self.slots.write().unwrap_or_else(PoisonError::into_inner);
+        let mut slots = self.write();
         let outcome = change(&mut slots);
         slots.fit(usize::MAX);
         outcome
