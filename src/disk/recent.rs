@@ -14,7 +14,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::root::{self, Content, Found, Representation, StaticFile};
+use super::root::{self, Content, Found, Representation, Small, StaticFile};
 use super::{cached, job, threads_of};
 use crate::config::Encoding;
 use crate::net::budget::{self, Charge, Level};
@@ -27,8 +27,10 @@ use crate::time::Time;
 const KEPT_FOR: Duration = Duration::from_secs(5);
 /// A file that is in use is then opened anew, which checks again that it lies under its root.
 const KEPT_AT_MOST: Duration = Duration::from_secs(60);
-/// For one worker, by [`weight`].
-const MOST_KEPT: usize = 64 * 1024 * 1024;
+/// For one worker, by [`weight`]. Past half of it, small files are kept open instead of in memory.
+const MOST_KEPT: usize = 128 * 1024 * 1024;
+/// More than an open file takes, which bounds their number too.
+const OPEN_WEIGHT: usize = 4 * 1024;
 const MOST_ABSENT: usize = 256;
 const BUSY_INTERVAL: Duration = Duration::from_millis(1);
 /// A burst of fewer requests than this does not make a file busy.
@@ -90,7 +92,8 @@ pub fn find(
             return Some(Found::Nothing(root::ABSENT));
         }
         let may_open = !budget::descriptors().reaches(Level::Short);
-        let opened = may_open.then(|| root::open_cached(root, name, &recent.local_devices));
+        let opened =
+            may_open.then(|| root::open_cached(root, name, recent.small(), &recent.local_devices));
         let found = match opened.flatten() {
             Some(found) => found,
             None => match cached::look_up(&path)? {
@@ -115,7 +118,8 @@ fn is_absent(path: &[u8]) -> bool {
 pub async fn open(root: &Path, name: &[u8]) -> io::Result<Found<Rc<StaticFile>>> {
     let (path, opened) = (full_path(root, name), clock::now());
     let (threads, root, name) = (threads_of(root), root.to_owned(), name.to_owned());
-    let found = job(threads, move || root::open(&root, &name)).await?;
+    let small = RECENT.with_borrow(Recent::small);
+    let found = job(threads, move || root::open(&root, &name, small)).await?;
     RECENT.with_borrow_mut(|recent| {
         if let Found::File(file) = &found
             && let Some(device) = file.local_device
@@ -155,6 +159,13 @@ impl Recent {
         *checked != Time::ZERO
     }
 
+    fn small(&self) -> Small {
+        match self.weight.bytes() {
+            kept if kept > most_kept() / 2 && may_keep(kept + OPEN_WEIGHT) => Small::LeftOpen,
+            _ => Small::InMemory,
+        }
+    }
+
     /// Puts what has been found in the place of what was kept.
     fn replace(
         &mut self,
@@ -175,11 +186,8 @@ impl Recent {
     fn keep(&mut self, path: &[u8], file: Rc<StaticFile>, opened: Time) -> Rc<StaticFile> {
         let weight =
             path.len() + (file.compressed.iter().chain([&file.plain]).map(weight)).sum::<usize>();
-        let (total, descriptors) = (self.weight.bytes() + weight, budget::descriptors());
-        if total <= MOST_KEPT.min(budget::memory().limit / 16)
-            && budget::has_memory_to_spare()
-            && descriptors.used < descriptors.limit / 2
-        {
+        let total = self.weight.bytes() + weight;
+        if may_keep(total) {
             let entry = Entry {
                 file: file.clone(),
                 weight,
@@ -195,11 +203,22 @@ impl Recent {
     }
 }
 
-/// About its bytes in memory. An open file counts for more, which bounds their number too.
+fn most_kept() -> usize {
+    MOST_KEPT.min(budget::memory().limit / 16)
+}
+
+fn may_keep(total_weight: usize) -> bool {
+    let descriptors = budget::descriptors();
+    total_weight <= most_kept()
+        && budget::has_memory_to_spare()
+        && descriptors.used < descriptors.limit / 2
+}
+
+/// About its bytes in memory.
 fn weight(representation: &Representation) -> usize {
     match &representation.content {
         Content::Memory(data) => 1024 + data.len(),
-        Content::Disk(_) => 4 * 1024,
+        Content::Disk(_) => OPEN_WEIGHT,
     }
 }
 

@@ -48,6 +48,14 @@ pub enum Found<F> {
 
 pub const ABSENT: &str = "there is no such file";
 
+/// Where a small file's content is to be, once it has been read for its tag.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Small {
+    InMemory,
+    /// Only if it is local.
+    LeftOpen,
+}
+
 /// A file as it was when it was opened.
 pub struct StaticFile {
     pub plain: Representation,
@@ -99,7 +107,7 @@ pub fn open_folder(path: &Path) -> io::Result<OwnedFd> {
 }
 
 /// It blocks. `name` is one that [`files::name`] has given. An error is the machine's, not the name's.
-pub fn open(path: &Path, name: &[u8]) -> io::Result<Found<StaticFile>> {
+pub fn open(path: &Path, name: &[u8], small: Small) -> io::Result<Found<StaticFile>> {
     let folder = match open_folder(path) {
         Ok(folder) => File::from(folder),
         Err(error) => return nothing(error),
@@ -110,19 +118,26 @@ pub fn open(path: &Path, name: &[u8]) -> io::Result<Found<StaticFile>> {
         local_device: is_local(&folder).then_some(device),
         folder: folder.into(),
         may_wait: true,
+        small,
     };
     root.open(name)
 }
 
 /// The same with no wait, if the root is on one of `local_devices`, and the kernel has all that is
 /// needed in memory.
-pub fn open_cached(path: &Path, name: &[u8], local_devices: &[u64]) -> Option<Found<StaticFile>> {
+pub fn open_cached(
+    path: &Path,
+    name: &[u8],
+    small: Small,
+    local_devices: &[u64],
+) -> Option<Found<StaticFile>> {
     let (folder, device) = cached::open_folder(path).filter(|it| local_devices.contains(&it.1))?;
     let root = Root {
         path,
         folder,
         local_device: Some(device),
         may_wait: false,
+        small,
     };
     root.open(name).ok()
 }
@@ -132,6 +147,7 @@ struct Root<'a> {
     folder: OwnedFd,
     local_device: Option<u64>,
     may_wait: bool,
+    small: Small,
 }
 
 impl Root<'_> {
@@ -176,21 +192,28 @@ impl Root<'_> {
     ) -> io::Result<Representation> {
         let changed = Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
         let is_settled = (UNIX_EPOCH.elapsed()).is_ok_and(|now| now.abs_diff(changed) > CLOCK_TICK);
-        let content = if metadata.len() <= LARGEST_IN_MEMORY {
+        let data = if metadata.len() <= LARGEST_IN_MEMORY {
             let mut data = Vec::with_capacity(metadata.len() as usize);
             if self.may_wait {
-                file.take(metadata.len()).read_to_end(&mut data)?;
+                (&file).take(metadata.len()).read_to_end(&mut data)?;
             } else {
                 data.resize(metadata.len() as usize, 0);
                 cached::read_at(&file, &mut data, 0)?;
             }
             // By content, which is right even where a build gives all of its files one date.
             description.identify(xxhash_rust::xxh3::xxh3_64(&data), data.len() as u64);
-            Content::Memory(data.into())
+            Some(data)
         } else {
             let seconds = (metadata.mtime() as u64).wrapping_mul(1_000_000_000);
             let nanoseconds = seconds.wrapping_add(metadata.mtime_nsec() as u64);
             description.identify(nanoseconds, metadata.len());
+            None
+        };
+        // The tag and the length hold for an open file only while its stamp does.
+        let stays_open = || self.small == Small::LeftOpen && is_settled && self.is_local(&file);
+        let content = if let Some(data) = data.filter(|_| !stays_open()) {
+            Content::Memory(data.into())
+        } else {
             let is_local = self.is_local(&file);
             Content::Disk(Arc::new(DiskFile::new(
                 file,
@@ -286,10 +309,31 @@ mod tests {
             ("/link", &device, false),
             ("/here/a", &device, false),
         ] {
-            assert!(matches!(open(root, name.as_bytes()), Ok(Found::File(_))));
-            let found = open_cached(root, name.as_bytes(), devices);
+            assert!(matches!(
+                open(root, name.as_bytes(), Small::InMemory),
+                Ok(Found::File(_))
+            ));
+            let found = open_cached(root, name.as_bytes(), Small::InMemory, devices);
             assert_eq!(found.is_some(), is_opened, "{name}");
             assert!(found.is_none_or(|it| matches!(it, Found::File(file) if file.varies())));
         }
+    }
+
+    #[test]
+    fn a_small_file_has_one_tag_wherever_it_is_kept() {
+        // One that has not just changed.
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let [in_memory, left_open] = [Small::InMemory, Small::LeftOpen].map(|small| {
+            let Ok(Found::File(file)) = open(root, b"/LICENSE", small) else {
+                panic!("it is not found");
+            };
+            let is_open = matches!(file.plain.content, Content::Disk(_));
+            assert_eq!(
+                is_open,
+                small == Small::LeftOpen && file.local_device.is_some()
+            );
+            file.plain.description
+        });
+        assert_eq!(in_memory, left_open);
     }
 }

@@ -72,6 +72,7 @@ pub fn add_slash(target: &[u8]) -> Option<Reply> {
 }
 
 /// All that a head says of a file, or of a compressed copy of it.
+#[derive(Debug, PartialEq)]
 pub struct Description {
     pub encoding: Option<Encoding>,
     pub length: u64,

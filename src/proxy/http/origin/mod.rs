@@ -74,7 +74,7 @@ pub async fn open<'a>(
     if exchange.request.method == Method::HEAD {
         reply.response.body = Body::None;
     }
-    Box::pin(fixed::open(&mut exchange.end, reply)).await
+    fixed::open(&mut exchange.end, reply).await
 }
 
 impl<'a> OriginBody<'a> {
