@@ -33,6 +33,8 @@ pub enum Feature {
     Compress(&'static str),
     /// So many files of so many bytes, at the paths of [`Match::Prefix`]. No request is forwarded.
     Files(usize, usize),
+    /// With `Files`: nginx has no `open_file_cache`, and so notices a change at once, as evenkeel does.
+    NeverStale,
     /// A folder is tried before the pool, and has no file.
     FilesFirst,
     Buffer,

@@ -75,6 +75,7 @@ pub fn bodies() -> Vec<Workload> {
         row("file-100m", "100 MiB file", FILE, &[Files(1, 100 << 20), Connections(2)]),
         row("file-tls", "1 MiB file over TLS", FILE, &[Files(1, 1 << 20), Tls(Ecdsa), Bulk, Connections(16)]),
         row("file-many", "10,000 files of 4 KiB", Local(None), &[Files(10_000, 4 << 10)]),
+        row("file-fresh", "The same, with nginx noticing changes at once", Local(None), &[Files(10_000, 4 << 10), NeverStale]),
         row("file-more", "10,000 files of 16 KiB", Local(None), &[Files(10_000, 16 << 10)]),
         row("file-missing", "No file, so the pool answers", Get("/users/7"), &[FilesFirst]),
         row("cache-many", "Cache hits on 10,000 small replies", Local(None), &[Cache]),

@@ -106,7 +106,10 @@ backends = '{server}'"
             Feature::Native(Section::Pool, keys) => put!(pool, "{keys}"),
             Feature::Native(_, keys) => put!(frontend, "{keys}"),
             Feature::Toml(text) => put!(tables, "{text}"),
-            Feature::Routes(..) | Feature::Backends(_) | Feature::Workers(_) => {}
+            Feature::NeverStale
+            | Feature::Routes(..)
+            | Feature::Backends(_)
+            | Feature::Workers(_) => {}
             Feature::WebSocket | Feature::Bulk | Feature::LargeHeads | Feature::Connections(_) => {}
         }
     }

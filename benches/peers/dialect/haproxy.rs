@@ -124,6 +124,7 @@ http-request deny if {{ sc_http_req_rate(0) gt {KEY_RATE_LIMIT} }}"
             | Feature::Toml(_)
             | Feature::Compress(_)
             | Feature::Files(..)
+            | Feature::NeverStale
             | Feature::FilesFirst
             | Feature::ForwardAuth(_)
             | Feature::Mirror(_)

@@ -126,7 +126,9 @@ pub fn config(plan: &Plan) -> Result<String> {
                     block,
                     "sendfile on;\ntcp_nopush on;\noutput_buffers 1 256k;"
                 );
-                put!(block, "open_file_cache max=20000;");
+                if !plan.has(Feature::NeverStale) {
+                    put!(block, "open_file_cache max=20000;");
+                }
             }
             Feature::FilesFirst => {
                 pass = "root .; try_files $uri @app;";
@@ -234,6 +236,7 @@ proxy_cache off;
                 return Err(format!("nginx has no {feature:?}").into());
             }
             Feature::Traces(..)
+            | Feature::NeverStale
             | Feature::Tcp
             | Feature::Routes(..)
             | Feature::Backends(_)
