@@ -47,6 +47,7 @@ pub fn targets() -> Vec<Workload> {
         row("log", "Small HTTP/1.1, access log to a file", Get("/"), &[TextLog]).target(1.15, 1.2),
         row("tls", "HTTP/1.1 over TLS", Get("/"), &[Tls(Ecdsa)]).target(1.3, 1.4),
         row("h2", "HTTP/2 over TLS to HTTP/1.1", Http2("/"), &[Tls(Ecdsa), Connections(16)]).target(1.15, 1.4),
+        row("h2-both", "HTTP/2 on both sides", Http2("/"), &[Grpc, Connections(16)]).target(1.2, 2.0),
         row("handshake", "Full TLS handshake and one request", Handshakes(Full), &[Tls(Ecdsa), Connections(16)]).target(2.0, 3.0),
         row("connect", "New connection for each request", Reconnect, &[]),
         row("chunks", "16 KiB reply in chunks of 128 bytes", Chunks, &[]).target(1.5, 2.0),
@@ -66,7 +67,13 @@ const FILE: Traffic = Local(Some("/service0/items/42"));
 #[rustfmt::skip]
 pub fn bodies() -> Vec<Workload> {
     vec![
-        row("brotli", "Brotli of 35 KB of text, against gzip", Get("/text"), &[Compress("br")]),
+        row("brotli", "Brotli of 35 KB of text", Get("/text"), &[Compress("br")]),
+        row("gzip-1k", "gzip of 1 KB of text", Get("/short-text"), &[Compress("gzip")]),
+        row("brotli-1k", "Brotli of 1 KB of text", Get("/short-text"), &[Compress("br")]),
+        row("zstd-1k", "zstd of 1 KB of text, against gzip", Get("/short-text"), &[Compress("zstd")]),
+        row("gzip-json", "gzip of 200 KB of JSON", Get("/json"), &[Compress("gzip"), Connections(16)]),
+        row("brotli-json", "Brotli of 200 KB of JSON", Get("/json"), &[Compress("br"), Connections(16)]),
+        row("zstd-json", "zstd of 200 KB of JSON, against gzip", Get("/json"), &[Compress("zstd"), Connections(16)]),
         row("gzip-1m", "gzip of 1 MB of text", Get("/long-text"), &[Compress("gzip"), Connections(4)]),
         row("zstd-1m", "zstd of 1 MB of text, against gzip", Get("/long-text"), &[Compress("zstd"), Connections(4)]),
         row("file-1k", "1 KiB file", FILE, &[Files(1, 1 << 10)]),
