@@ -66,7 +66,7 @@ impl Lab {
             has_new_nginx: Kind::NewNginx.given_path().is_some() && kinds.contains(&Kind::Nginx),
             kinds,
             rounds: option("ROUNDS", 3)?.max(1),
-            round: *duration("ROUND", 500)?,
+            round: *duration("ROUND", 300)?,
             span: *duration("SPAN", 10_000)?,
             proxy_cpu: option("PROXY_CPU", 1)?,
             second_proxy_cpu: option("SECOND_PROXY_CPU", if cpus > 2 { 2 } else { load_cpu })?,
@@ -120,10 +120,19 @@ impl Lab {
     pub fn alternate<C, T>(
         &self,
         contestants: &[C],
+        measure: impl FnMut(&C) -> Result<T>,
+    ) -> Result<Vec<Vec<T>>> {
+        self.alternate_for(self.rounds, contestants, measure)
+    }
+
+    pub fn alternate_for<C, T>(
+        &self,
+        rounds: usize,
+        contestants: &[C],
         mut measure: impl FnMut(&C) -> Result<T>,
     ) -> Result<Vec<Vec<T>>> {
         let mut results: Vec<_> = contestants.iter().map(|_| Vec::new()).collect();
-        for round in 0..self.rounds {
+        for round in 0..rounds {
             for turn in 0..contestants.len() {
                 let index = (round + turn) % contestants.len();
                 results[index].push(measure(&contestants[index])?);

@@ -1,5 +1,7 @@
 //! Markdown tables, printed a row at a time.
 
+use std::borrow::Borrow;
+
 use crate::proxy::Kind;
 
 pub type Row = Vec<String>;
@@ -12,13 +14,34 @@ pub struct Table {
 
 impl Table {
     pub fn print_head(self) {
-        println!("\n## {}\n\n| {} |", self.title, self.columns.join(" | "));
-        println!("|{}", "---|".repeat(self.columns.len()));
+        println!("\n## {}\n\n{}", self.title, head(self.columns));
+    }
+
+    /// `page` with these rows in place of the table that follows this one's marker. The marker is
+    /// added if there is none. Targets are left out.
+    pub fn put_into(self, page: &str, rows: &[Row]) -> String {
+        let is_figure = |at: &usize| !matches!(self.columns[*at], "Must reach" | "Goal");
+        let kept = || (0..self.columns.len()).filter(is_figure);
+        let mut lines = vec![head(&Vec::from_iter(kept().map(|at| self.columns[at])))];
+        lines.extend(rows.iter().map(|row| {
+            let cell = |at| row.get(at).map_or("", String::as_str);
+            let cells = kept().map(|at| cell(at).trim_end_matches([' ', '✓', '✗']));
+            line(&Vec::from_iter(cells))
+        }));
+        let marker = format!("\n<!-- {} -->\n", self.title);
+        let (before, after) = page.split_once(&marker).unwrap_or((page, ""));
+        let after = (after.split_inclusive('\n')).skip_while(|line| line.starts_with('|'));
+        let (table, after) = (lines.join("\n"), String::from_iter(after));
+        format!("{before}{marker}{table}\n{after}")
     }
 }
 
-pub fn print_row(cells: &[String]) {
-    println!("| {} |", cells.join(" | "));
+fn head(columns: &[&str]) -> String {
+    format!("{}\n|{}", line(columns), "---|".repeat(columns.len()))
+}
+
+pub fn line(cells: &[impl Borrow<str>]) -> String {
+    format!("| {} |", cells.join(" | "))
 }
 
 /// A title, then a cell for each proxy, with a dash for one that was not measured.
