@@ -22,8 +22,9 @@ const GZIP_LEVEL: u32 = 2;
 const WHOLE_GZIP_LEVEL: i32 = 1;
 /// A window of 128 KiB, for zstd and brotli. A slow client keeps it for as long as it reads.
 const WINDOW_BITS: u32 = 17;
-/// A body that ends within this much, with no pause, is encoded in one call, which costs least.
-const MOST_GATHERED: usize = 128 * 1024;
+/// A body that ends within this much, with no pause, is gathered. For gzip and zstd, one call then
+/// encodes it, which costs least.
+const MOST_GATHERED: usize = 256 * 1024;
 const MOST_SPARE: usize = 8;
 /// The least room that an encoder is given to write in.
 const ROOM: usize = 4 * 1024;
@@ -48,8 +49,10 @@ pub enum Flush {
 /// it has to give output, so that bodies that come whole all use the same.
 pub struct Encoder {
     encoding: Encoding,
-    /// The first input, for as long as none has had to come out.
-    start: Buffer,
+    /// Input that has yet to be encoded.
+    queue: Buffer,
+    /// Input is only queued for now, in the hope that its end follows.
+    gathers: bool,
     state: Option<State>,
     _charge: Charge,
 }
@@ -63,39 +66,46 @@ enum State {
 }
 
 impl Encoder {
-    pub fn new(encoding: Encoding) -> Encoder {
+    /// `length` is the body's, if that is known.
+    pub fn new(encoding: Encoding, length: Option<u64>) -> Encoder {
         let kibibytes = match encoding {
             Encoding::Zstd | Encoding::Brotli => 1024,
             Encoding::Gzip => 384,
         };
         Encoder {
             encoding,
-            start: Buffer::default(),
+            queue: Buffer::default(),
+            gathers: length.is_none_or(|length| length <= MOST_GATHERED as u64),
             state: None,
             _charge: Charge::new(kibibytes * 1024),
         }
     }
 
-    /// Takes all of `input`, and adds what comes of it to `output`.
-    pub fn encode(&mut self, input: &[u8], flush: Flush, output: &mut Buffer) -> io::Result<()> {
-        if let Some(state) = &mut self.state {
-            return state.encode(input, flush, output);
-        }
-        let gathers = flush == Flush::No && self.start.len() + input.len() <= MOST_GATHERED;
-        if gathers || !self.start.is_empty() {
-            self.start.extend(input);
-        }
-        if gathers {
-            return Ok(());
-        }
-        let start = mem::take(&mut self.start);
-        let input = if start.is_empty() {
-            input
-        } else {
-            start.bytes()
+    /// Queues `input`, and tells whether to [`encode`](Self::encode) before there is more.
+    pub fn push(&mut self, input: &[u8]) -> bool {
+        self.queue.extend(input);
+        self.gathers &= self.queue.len() <= MOST_GATHERED;
+        !self.gathers
+    }
+
+    /// Adds to `output` what comes of a short step's worth of the queue, or of a body that has been
+    /// gathered whole. True if that has emptied the queue, and so `flush` is done.
+    pub fn encode(&mut self, flush: Flush, output: &mut Buffer) -> io::Result<bool> {
+        let is_whole = mem::take(&mut self.gathers) && flush == Flush::Finish;
+        let step = match self.encoding {
+            Encoding::Gzip | Encoding::Zstd if is_whole => usize::MAX,
+            Encoding::Gzip | Encoding::Brotli => 16 * 1024,
+            Encoding::Zstd => 64 * 1024,
         };
-        let state = State::begin(self.encoding, flush == Flush::Finish)?;
-        self.state.insert(state).encode(input, flush, output)
+        let state = match &mut self.state {
+            Some(state) => state,
+            none => none.insert(State::begin(self.encoding, is_whole)?),
+        };
+        let (count, is_all) = (step.min(self.queue.len()), step >= self.queue.len());
+        let flush = if is_all { flush } else { Flush::No };
+        state.encode(&self.queue.bytes()[..count], flush, output)?;
+        self.queue.consume(count);
+        Ok(is_all)
     }
 }
 

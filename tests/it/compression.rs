@@ -154,8 +154,14 @@ async fn each_piece_of_a_stream_can_be_decoded_at_once_and_a_break_is_no_end() {
             .await;
             let mut body = pending.await.unwrap().into_body();
             let (mut sent, mut received) = (Vec::new(), Vec::new());
-            for event in ["data: one\n\n", "x", "data: three\n\n"] {
-                sent.extend(event.bytes());
+            // The long one takes the encoder several turns.
+            for event in [
+                "data: one\n\n".into(),
+                "x".into(),
+                text(70 * KIB),
+                "\n\n".into(),
+            ] {
+                sent.extend_from_slice(&event);
                 feed.send(event).await;
                 while decode(encoding, &received).0 != sent {
                     let frame = soon(body.frame()).await.unwrap().unwrap();

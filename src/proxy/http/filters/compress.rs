@@ -19,17 +19,19 @@ const PIECE: usize = 16 * 1024;
 
 pub struct Compress<'a> {
     encoding: Encoding,
-    /// `None` once it has been given the end.
+    /// `None` once it has given the end.
     encoder: Option<Encoder>,
     /// What is still to come of a stated length.
     left: Option<u64>,
+    /// The encoder has work queued, which is to end with this.
+    due: Option<Flush>,
     /// The encoder may be holding some of its input.
     unflushed: bool,
     output: Buffer,
     /// How the input ended, which is passed on after the last output.
     end: Option<Result<Option<Fields>, TransportError>>,
-    /// Well under a millisecond's work.
-    turn: Turn<{ 64 * 1024 }>,
+    /// Counts the encoder's steps.
+    turn: Turn<1>,
     counters: &'a FrontendCounters,
 }
 
@@ -61,8 +63,9 @@ impl<'a> Compress<'a> {
     pub fn new(encoding: Encoding, left: Option<u64>, counters: &'a FrontendCounters) -> Box<Self> {
         Box::new(Compress {
             encoding,
-            encoder: Some(Encoder::new(encoding)),
+            encoder: Some(Encoder::new(encoding, left)),
             left,
+            due: None,
             unflushed: false,
             output: Buffer::default(),
             end: None,
@@ -76,8 +79,11 @@ impl<'a> Compress<'a> {
         cx: &mut Context<'_>,
         input: &mut impl Source,
     ) -> Poll<Result<Piece<'_>, TransportError>> {
-        while self.end.is_none() && self.output.len() < PIECE {
-            if self.poll_input(cx, input)?.is_pending() {
+        while self.output.len() < PIECE {
+            if let Some(flush) = self.due {
+                ready!(self.turn.poll(cx));
+                self.encode(flush)?;
+            } else if self.end.is_some() || self.poll_input(cx, input).is_pending() {
                 break;
             }
         }
@@ -92,52 +98,47 @@ impl<'a> Compress<'a> {
         self.output.consume(count);
     }
 
-    /// Encodes the next piece of `input`.
-    fn poll_input(
-        &mut self,
-        cx: &mut Context<'_>,
-        input: &mut impl Source,
-    ) -> Poll<Result<(), TransportError>> {
-        if self.turn.is_over() && !self.output.is_empty() {
-            // The turn ends once this has been taken.
-            return Poll::Pending;
-        }
-        ready!(self.turn.poll(cx));
-        match input.poll_piece(cx) {
+    /// Gives the encoder the next piece of `input`, or else has it flush.
+    fn poll_input(&mut self, cx: &mut Context<'_>, input: &mut impl Source) -> Poll<()> {
+        self.due = match input.poll_piece(cx) {
             Poll::Ready(Ok(Piece::Data(data))) => {
                 let count = data.len();
-                self.left = self.left.map(|left| left.saturating_sub(count as u64));
-                let is_last = self.left == Some(0);
-                self.encode(data, if is_last { Flush::Finish } else { Flush::No })?;
-                self.turn.spend(count);
+                let is_due = self.encoder.as_mut().is_some_and(|it| it.push(data));
                 input.consume(count);
+                self.counters.compressed(self.encoding, count, 0);
+                self.left = self.left.map(|left| left.saturating_sub(count as u64));
+                self.unflushed = true;
+                match self.left {
+                    Some(0) => Some(Flush::Finish),
+                    _ => is_due.then_some(Flush::No),
+                }
             }
             Poll::Ready(Ok(Piece::End(mut trailers))) => {
-                self.encode(&[], Flush::Finish)?;
                 trailers.iter_mut().for_each(compression::drop_digests);
                 self.end = Some(Ok(trailers));
+                Some(Flush::Finish)
             }
             Poll::Ready(Err(error)) => {
-                self.encode(&[], Flush::Sync)?;
                 self.end = Some(Err(error));
+                self.unflushed.then_some(Flush::Sync)
             }
-            Poll::Pending => {
-                self.encode(&[], Flush::Sync)?;
-                return Poll::Pending;
-            }
-        }
-        Poll::Ready(Ok(()))
+            Poll::Pending if self.unflushed => Some(Flush::Sync),
+            Poll::Pending => return Poll::Pending,
+        };
+        self.due.take_if(|_| self.encoder.is_none());
+        Poll::Ready(())
     }
 
-    fn encode(&mut self, data: &[u8], flush: Flush) -> Result<(), TransportError> {
-        let has_work = flush != Flush::Sync || self.unflushed;
-        if let Some(encoder) = self.encoder.as_mut().filter(|_| has_work) {
-            let before = self.output.len();
-            (encoder.encode(data, flush, &mut self.output)).map_err(TransportError::Local)?;
-            (self.counters).compressed(self.encoding, data.len(), self.output.len() - before);
+    /// One step of the work that is due.
+    fn encode(&mut self, flush: Flush) -> Result<(), TransportError> {
+        let (before, output) = (self.output.len(), &mut self.output);
+        let encoded = (self.encoder.as_mut()).map_or(Ok(true), |it| it.encode(flush, output));
+        if encoded.map_err(TransportError::Local)? {
+            (self.due, self.unflushed) = (None, flush == Flush::No);
+            self.encoder.take_if(|_| flush == Flush::Finish);
         }
-        self.unflushed = flush == Flush::No;
-        self.encoder.take_if(|_| flush == Flush::Finish);
+        (self.counters).compressed(self.encoding, 0, self.output.len() - before);
+        self.turn.spend(1);
         Ok(())
     }
 }
