@@ -92,10 +92,12 @@ impl Neighbour {
             // It shares a CPU with the measured client and the origin, and must not delay those.
             let thread = nix::unistd::gettid().to_string();
             output(Command::new("chrt").args(["--idle", "--pid", "0", &thread]))?;
-            let duration = lab.round + 5 * WARM_UP;
+            let duration = lab.round + Duration::from_millis(250);
             let load = self.traffic().start(lab, proxy, duration)?;
             let has_begun = || load.count(origin).is_ok_and(|count| count > 1);
-            wait_for(Duration::from_secs(20), has_begun);
+            if !wait_for(Duration::from_secs(20), has_begun) {
+                return Err("the other client has stalled".into());
+            }
             let (before, start) = (load.count(origin)?, Instant::now());
             started.send(())?;
             has_acted.recv()?;
@@ -119,7 +121,7 @@ fn start<'a>(
     kind: Kind,
     mut features: Vec<Feature>,
     origin: &Origin,
-) -> Result<(Option<Proxy<'a>>, String)> {
+) -> Result<(Proxy<'a>, String)> {
     let plain = free_addr();
     let native = |lines: String| Feature::Native(Section::Proxy, lines.leak());
     features.push(match kind {
@@ -135,7 +137,7 @@ fn start<'a>(
     if proxy.plan.has(Feature::FilesFirst) {
         fs::write(proxy.plan.folder.join(&FILE[1..]), vec![b'x'; 100 << 20])?;
     }
-    Ok((Some(proxy), format!("http://{plain}/")))
+    Ok((proxy, format!("http://{plain}/")))
 }
 
 fn compare(lab: &Lab, title: &str, rate: u32, neighbour: Option<Neighbour>) -> Result<Vec<Row>> {
@@ -143,7 +145,8 @@ fn compare(lab: &Lab, title: &str, rate: u32, neighbour: Option<Neighbour>) -> R
     let mut targets = Vec::new();
     for &kind in &lab.kinds {
         if let Some(features) = neighbour.map_or(Some(Vec::new()), |it| it.features(kind)) {
-            targets.push(start(lab, kind, features, &origin)?);
+            let (proxy, url) = start(lab, kind, features, &origin)?;
+            targets.push((Some(proxy), url));
         }
     }
     targets.push((None, format!("http://{}/", origin.addrs[0])));
@@ -185,7 +188,8 @@ fn compare(lab: &Lab, title: &str, rate: u32, neighbour: Option<Neighbour>) -> R
     };
     let mut rows = Vec::from([("p50", 0.5), ("p99", 0.99)].map(percentile));
     if neighbour.is_some() {
-        rows.push(by_proxy("Those, each second", &rounds, |rounds| {
+        let title = format!("{title}: that client's replies a second");
+        rows.push(by_proxy(&title, &rounds, |rounds| {
             thousands(median(rounds.iter().map(|(_, rate)| *rate)).round() as usize)
         }));
     }
