@@ -11,8 +11,8 @@ use zstd::zstd_safe::zstd_sys::ZSTD_EndDirective;
 use zstd::zstd_safe::{self, CCtx, CParameter, InBuffer, OutBuffer, ResetDirective};
 
 use crate::config::Encoding;
-use crate::net::Buffer;
 use crate::net::budget::Charge;
+use crate::net::{Buffer, batch};
 
 const ZSTD_LEVEL: i32 = 1;
 /// In this library, the lower qualities are no faster.
@@ -25,6 +25,8 @@ const WINDOW_BITS: u32 = 17;
 /// A body that ends within this much, with no pause, is gathered. For gzip and zstd, one call then
 /// encodes it, which costs least.
 const MOST_GATHERED: usize = 256 * 1024;
+/// Other clients' writes do not wait behind a step of more input than this.
+const QUICK_STEP: usize = 4 * 1024;
 const MOST_SPARE: usize = 8;
 /// The least room that an encoder is given to write in.
 const ROOM: usize = 4 * 1024;
@@ -103,6 +105,9 @@ impl Encoder {
         };
         let (count, is_all) = (step.min(self.queue.len()), step >= self.queue.len());
         let flush = if is_all { flush } else { Flush::No };
+        if count > QUICK_STEP {
+            batch::send();
+        }
         state.encode(&self.queue.bytes()[..count], flush, output)?;
         self.queue.consume(count);
         Ok(is_all)
