@@ -23,7 +23,7 @@ pub struct FileReader {
     buffer: Buffer,
     largest_piece: usize,
     fetching: Option<Job<Option<Vec<u8>>>>,
-    turn: Turn<{ 2 * 1024 * 1024 }>,
+    turn: Turn<{ 1024 * 1024 }>,
 }
 
 impl FileReader {
