@@ -5,9 +5,9 @@
 //!
 //! In a cluster it is a cache of the store's table, which it tells of each change.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -93,7 +93,8 @@ pub fn refresh_period(rules: &Sticky) -> Duration {
 }
 
 pub struct StickyTable {
-    shards: Box<[CachePadded<Mutex<Shard>>]>,
+    /// Most pools have no table, and these take 5 KiB.
+    shards: LazyLock<Box<[CachePadded<Mutex<Shard>>]>>,
     len: CachePadded<AtomicUsize>,
     /// Whether there is a `link`, in a word that is cheaper to read.
     is_shared: AtomicBool,
@@ -102,9 +103,10 @@ pub struct StickyTable {
 
 impl Default for StickyTable {
     fn default() -> StickyTable {
-        let shard = |_| Mutex::new(empty_shard()).into();
         StickyTable {
-            shards: (0..SHARDS).map(shard).collect(),
+            shards: LazyLock::new(|| {
+                Box::from_iter((0..SHARDS).map(|_| Mutex::new(empty_shard()).into()))
+            }),
             len: CachePadded::default(),
             is_shared: AtomicBool::new(false),
             link: ArcSwapOption::empty(),
@@ -156,7 +158,7 @@ impl StickyTable {
             return;
         }
         let (ttl, max_entries) = rules.map_or((None, 0), |rules| (rules.ttl, rules.max_entries));
-        for shard in &self.shards {
+        for shard in self.shards.iter() {
             let mut shard = shard.lock();
             let before = shard.len();
             if rules.is_none() {
@@ -180,7 +182,7 @@ impl StickyTable {
         now: Time,
         mut visit: impl FnMut(u64, StickyEntry),
     ) {
-        for shard in &self.shards {
+        for shard in self.shards.iter() {
             let copy: Vec<_> = shard.lock().iter().map(|(&key, &e)| (key, e)).collect();
             let live = copy.into_iter().filter(|(_, e)| e.is_live(ttl, now));
             live.rev().for_each(|(key, entry)| visit(key, entry));
