@@ -165,7 +165,7 @@ pub struct Tag(pub u32);
 
 impl Tag {
     const FIRST: u32 = 0x1000;
-    const NUMBERS: u32 = 0x7000;
+    pub const NUMBERS: u32 = 0x7000;
 
     /// The first tag whose number is not `taken`. A backend that returns tends to get its old one.
     pub fn allocate(address: SocketAddr, taken: impl Fn(Tag) -> bool) -> Option<Tag> {

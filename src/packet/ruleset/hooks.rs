@@ -203,7 +203,8 @@ impl By {
         let (ip, protocol) = (id.family(), id.protocol);
         match self {
             By::Packet => [
-                String::new(),
+                // Cheaper than the `meta l4proto` that a port implies, which IPv6 needs.
+                ip.choose(format!("ip protocol {protocol} "), String::new()),
                 format!("{ip} daddr"),
                 format!("{protocol} dport"),
             ],

@@ -8,7 +8,9 @@
 use std::collections::BTreeSet;
 
 use super::client::Client;
-use crate::packet::service::{CLOSED_SECONDS, Family, Layer, NewFlows, Service, ServiceId, Spread};
+use crate::packet::service::{
+    CLOSED_SECONDS, Family, Layer, NewFlows, Service, ServiceId, Spread, Tag,
+};
 
 /// How long a TCP flow is kept on its first packet alone, which may be forged or never answered.
 pub const OPENING_SECONDS: u64 = 10;
@@ -27,18 +29,27 @@ const ENDS: &str = "tcp flags & (fin | rst) != 0";
 /// A service's sets: whether each is a `set` or a `map`, its name, and its definition.
 pub fn sets(id: ServiceId, service: &Service) -> Vec<(&'static str, &'static str, String)> {
     let address = id.family().choose("ipv4_addr", "ipv6_addr");
-    let (target, counted) = match id.is_nat() {
-        true => (
-            format!("{address} . inet_service"),
-            format!("{address} . inet_service"),
-        ),
-        false => (address.to_owned(), "classid".to_owned()),
-    };
     let counters = |key: &str| format!("type {key}; flags dynamic; size 65535");
+    let (backends, received, sent) = match id.is_nat() {
+        true => {
+            let target = format!("{address} . inet_service");
+            (
+                format!("type classid : {target}"),
+                counters(&target),
+                counters(&target),
+            )
+        }
+        // Each packet looks in the first two, which is quicker in a table that never grows.
+        false => (
+            format!("type classid : {address}; size {}", Tag::NUMBERS),
+            format!("type classid; counter; size {}", Tag::NUMBERS),
+            counters("classid"),
+        ),
+    };
     let timed = |kind: &str, size: usize| format!("{kind}; flags dynamic, timeout; size {size}");
     let full = || timed("type inet_proto", 16);
     let mut sets = vec![
-        ("map", "backends", format!("type classid : {target}")),
+        ("map", "backends", backends),
         ("set", "usable", "type classid".to_owned()),
         (
             "map",
@@ -46,8 +57,8 @@ pub fn sets(id: ServiceId, service: &Service) -> Vec<(&'static str, &'static str
             format!("typeof numgen inc mod 2 : {TAG}; size {MOST_SLOTS}"),
         ),
         ("set", "opened", counters("classid")),
-        ("set", "received", counters(&counted)),
-        ("set", "sent", counters(&counted)),
+        ("set", "received", received),
+        ("set", "sent", sent),
     ];
     if let Some(sticky) = service.sticky {
         sets.push((
