@@ -14,7 +14,7 @@ use quinn_proto::{ConnectionError, ConnectionHandle, EndpointEvent, Event, Strea
 
 use super::connection::State;
 use super::{Connection, Endpoint};
-use crate::net::{Timer, clock};
+use crate::net::{Timer, batch, clock};
 use crate::time::Time;
 
 /// After so many system calls, other connections get their turn.
@@ -62,6 +62,7 @@ impl Driver {
     }
 
     pub fn poll_handshake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), ConnectionError>> {
+        batch::send();
         let received = self.receive(clock::now());
         if self.phase == Phase::Established {
             return Poll::Ready(Ok(()));
@@ -126,7 +127,7 @@ impl Driver {
         self.unsent.take_if(|it| endpoint.send(&it.0, &it.1));
         let output = &mut *endpoint.output.borrow_mut();
         let segments = endpoint.segments(state.inner.current_mtu());
-        for _ in 0..MOST_SENDS {
+        for sent in 0..MOST_SENDS {
             output.clear();
             if self.unsent.is_some() {
                 return false;
@@ -134,6 +135,10 @@ impl Driver {
             let Some(transmit) = state.inner.poll_transmit(now, segments, output) else {
                 return false;
             };
+            if sent == 1 {
+                // A burst takes a while.
+                batch::send();
+            }
             self.connection.meter.sent(transmit.size as u64);
             if !endpoint.send(&transmit, output) {
                 self.unsent = Some(Box::new((transmit, output.clone())));

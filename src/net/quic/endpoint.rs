@@ -23,7 +23,7 @@ use rustls::server::ResolvesServerCertUsingSni;
 use super::datagram::{self, Datagram};
 use super::id::{Home, Ids};
 use super::{Connection, Driver, Group, mtu};
-use crate::net::clock;
+use crate::net::{batch, clock};
 use crate::telemetry::Meter;
 
 const VERSION_1: u32 = 1;
@@ -232,6 +232,7 @@ impl Attempt {
         limits: Limits,
         meter: Meter,
     ) -> Result<Driver, ConnectionError> {
+        batch::send();
         tls.max_early_data_size = 0;
         let (Ok(crypto), Some(incoming)) = (QuicServerConfig::try_from(tls), self.incoming.take())
         else {
