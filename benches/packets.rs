@@ -25,15 +25,27 @@ fn main() {}
 
 #[cfg(target_os = "linux")]
 mod linux {
+    use std::collections::HashMap;
     use std::fs::{self, Permissions};
     use std::net::IpAddr;
     use std::os::unix::fs::PermissionsExt;
-    use std::process::Command;
-    use std::time::Instant;
+    use std::process::{Command, Stdio};
+    use std::thread::sleep;
+    use std::time::{Duration, Instant};
+
+    use nix::sys::resource::{UsageWho, getrusage};
+    use nix::sys::signal::{Signal, kill};
+    use nix::sys::time::TimeValLike;
+    use nix::time::clock_getcpuclockid;
+    use nix::unistd::Pid;
 
     use crate::support::*;
 
-    const ROUNDS: usize = 9;
+    const CHANGES: usize = 9;
+    /// A machine's speed drifts, so the rounds are many and short.
+    const ROUNDS: usize = 31;
+    /// wrk goes on to the next tenth of a second.
+    const ROUND: Duration = Duration::from_millis(250);
     const MODES: [&str; 2] = ["nat", "direct"];
 
     /// A title, a path, and more arguments for wrk.
@@ -88,7 +100,7 @@ mod linux {
                 ("`reload`, all replaced", 1000),
             ] {
                 let mut times = Vec::new();
-                for round in 1..=ROUNDS {
+                for round in 1..=CHANGES {
                     proxy.folder.write_config(file(round * step));
                     let (backend, began) = (format!("10.0.0.{round}:80"), Instant::now());
                     let command: &[&str] = if step == 0 {
@@ -119,7 +131,7 @@ mod linux {
         nginx
     }
 
-    /// The whole machine's busy time so far, in microseconds.
+    /// The whole machine's busy time so far, in microseconds. It is sampled at each tick.
     fn busy() -> f64 {
         let stat = fs::read_to_string("/proc/stat").unwrap();
         let ticks = Vec::from_iter(
@@ -132,16 +144,35 @@ mod linux {
         (ticks.iter().sum::<f64>() - idle - waiting) * 1e4
     }
 
+    /// The exact CPU time of each process and kernel thread so far, in microseconds. Children that have
+    /// ended are under 0.
+    fn clocks() -> HashMap<i32, f64> {
+        let read = |entry: fs::DirEntry| {
+            let pid = entry.file_name().to_str()?.parse().ok()?;
+            let time = clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?;
+            Some((pid, time.num_microseconds() as f64))
+        };
+        let ended = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap();
+        let ended = (ended.user_time() + ended.system_time()).num_microseconds() as f64;
+        let running = fs::read_dir("/proc").unwrap().flatten().filter_map(read);
+        running.chain([(0, ended)]).collect()
+    }
+
+    fn spent_since(before: &HashMap<i32, f64>) -> f64 {
+        let since = |(pid, now)| now - before.get(&pid).unwrap_or(&0.0);
+        clocks().into_iter().map(since).sum()
+    }
+
     /// Microseconds of CPU for each request.
     fn cost(address: IpAddr, path: &str, arguments: &[&str]) -> f64 {
-        let (mut wrk, before) = (Command::new("taskset"), busy());
+        let (mut wrk, before) = (Command::new("taskset"), clocks());
         wrk.args(["-c", "0", "wrk", "-t1", "-d1s"]).args(arguments);
-        let report = wrk
-            .arg(format!("http://{address}{path}"))
-            .output()
-            .unwrap()
-            .stdout;
-        let (spent, report) = (busy() - before, String::from_utf8(report).unwrap());
+        wrk.arg(format!("http://{address}{path}"));
+        let wrk = wrk.stdout(Stdio::piped()).spawn().unwrap();
+        sleep(ROUND);
+        kill(Pid::from_raw(wrk.id() as i32), Signal::SIGINT).unwrap();
+        let report = wrk.wait_with_output().unwrap().stdout;
+        let (spent, report) = (spent_since(&before), String::from_utf8(report).unwrap());
         assert!(
             !report.contains("errors") && !report.contains("Non-2xx"),
             "{report}"
@@ -191,8 +222,21 @@ mod linux {
             "\n| Workload | No balancer | nginx adds | `nat` adds | `direct` adds |\n|---|---|---|---|---|"
         );
         for (title, path, arguments) in WORKLOADS {
-            let round = |_| Vec::from_iter(targets.iter().map(|it| cost(*it, path, arguments)));
+            let round = |round: usize| {
+                let mut costs = [0.0; 4];
+                for index in (0..4).map(|turn| (round + turn) % 4) {
+                    costs[index] = cost(targets[index], path, arguments);
+                }
+                costs
+            };
+            let before = (clocks(), busy());
             let rounds = Vec::from_iter((0..ROUNDS).map(round));
+            // Some kernels charge softirqs to no process, and that is where packets are forwarded.
+            let counted = spent_since(&before.0) / (busy() - before.1);
+            assert!(
+                counted > 0.9,
+                "processes have {counted:.2} of the busy time"
+            );
             let bare = median(rounds.iter().map(|it| it[0]));
             let [nginx, nat, direct] =
                 [1, 2, 3].map(|column| median(rounds.iter().map(|it| it[column] - it[0])));
