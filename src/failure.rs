@@ -113,6 +113,7 @@ pub struct Failure {
 
 impl Failure {
     /// A failure with nothing sent, blamed on the side that `reason` usually points to.
+    #[cold]
     pub fn new(reason: Reason, cause: impl Into<Cow<'static, str>>) -> Failure {
         use Reason::*;
         let side = match reason {

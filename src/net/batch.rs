@@ -34,8 +34,8 @@ const MOST_BYTES: usize = 64 * 1024;
 const MOST_WRITES: usize = 128;
 /// While this many remainders are being sent, the batch takes no write.
 const MOST_REMAINDERS: usize = 256;
-/// How long a peer has to take a remainder once its socket is closed.
-const LINGER: Duration = Duration::from_secs(30);
+/// How long a peer has to take a remainder once its socket is closed: the default `stall` timeout.
+const LINGER: Duration = Duration::from_secs(60);
 
 thread_local! {
     /// `None` on a thread that makes each write at once.
@@ -62,6 +62,9 @@ enum Remainder {
         /// Its end tells the task that the socket is closed.
         _open: oneshot::Sender<()>,
     },
+    /// None of the write was sent.
+    Refused(ErrorKind),
+    /// Some of it may have been.
     Failed(ErrorKind),
 }
 
@@ -124,7 +127,9 @@ pub(super) fn poll_sent(cx: &mut Context<'_>, socket: BorrowedFd) -> Poll<io::Re
             return Poll::Ready(Ok(()));
         };
         let failure = match remainder {
-            Remainder::Failed(kind) => *kind,
+            Remainder::Refused(kind) | Remainder::Failed(kind) => {
+                return Poll::Ready(Err((*kind).into()));
+            }
             // A task that is due to yield must still learn of a failure.
             Remainder::Sending { task, .. } => {
                 match ready!(Pin::new(&mut unconstrained(task)).poll(cx)) {
@@ -141,6 +146,16 @@ pub(super) fn poll_sent(cx: &mut Context<'_>, socket: BorrowedFd) -> Poll<io::Re
         Poll::Ready(Err(failure.into()))
     });
     sent.unwrap_or(Poll::Ready(Ok(())))
+}
+
+/// Whether the last write that was added for `socket` has failed with no byte sent.
+pub(super) fn was_refused(socket: BorrowedFd) -> bool {
+    let refused = with_batch(|batch| {
+        batch.send();
+        let remainder = batch.remainders.get(&socket.as_raw_fd());
+        matches!(remainder, Some(Remainder::Refused(_)))
+    });
+    refused == Some(true)
 }
 
 /// Forgets a socket that is about to be closed. Unless that is a `reset`, its remainder is still sent.
@@ -191,7 +206,7 @@ impl Batch {
                 Ok(count) if count == bytes.len() => continue,
                 Ok(count) => Remainder::begin(socket, &bytes[count..], &self.sending),
                 Err(rustix::io::Errno::AGAIN) => Remainder::begin(socket, bytes, &self.sending),
-                Err(error) => Remainder::Failed(error.kind()),
+                Err(error) => Remainder::Refused(error.kind()),
             };
             self.remainders.insert(raw, remainder);
         }
@@ -203,13 +218,12 @@ impl Remainder {
     /// The task has a descriptor of its own, and so goes on whatever the socket's owner does.
     #[cold]
     fn begin(socket: BorrowedFd, bytes: &[u8], sending: &watch::Sender<()>) -> Remainder {
-        let Ok(mut own) =
-            (socket.try_clone_to_owned()).and_then(|it| TcpStream::from_std(it.into()))
-        else {
-            // The owner is woken by the end of its input, and the peer gets a reset.
-            let socket = SockRef::from(&socket);
-            let _ = socket.set_linger(Some(Duration::ZERO));
-            let _ = socket.shutdown(Shutdown::Read);
+        // Until all is sent, a close is a reset, which can't pass for the end of the data.
+        let _ = SockRef::from(&socket).set_linger(Some(Duration::ZERO));
+        let own = (socket.try_clone_to_owned()).and_then(|it| TcpStream::from_std(it.into()));
+        let Ok(mut own) = own else {
+            // The end of its input wakes the owner.
+            let _ = SockRef::from(&socket).shutdown(Shutdown::Read);
             return Remainder::Failed(ErrorKind::ConnectionAborted);
         };
         let mut rest = Buffer::default();
@@ -221,15 +235,15 @@ impl Remainder {
         );
         let task = spawn_local(async move {
             let _held = held;
-            let sent = tokio::select! {
-                sent = own.write_all(rest.bytes()) => sent,
-                () = async {
-                    closed.await.ok();
-                    tokio::time::sleep(LINGER).await
-                } => Err(ErrorKind::TimedOut.into()),
+            let lingering = async {
+                closed.await.ok();
+                tokio::time::sleep(LINGER).await
             };
-            // The close must not pass for the end of the data.
-            sent.inspect_err(|_| drop(SockRef::from(&own).set_linger(Some(Duration::ZERO))))
+            tokio::select! {
+                sent = own.write_all(rest.bytes()) => sent?,
+                () = lingering => return Err(ErrorKind::TimedOut.into()),
+            }
+            SockRef::from(&own).set_linger(None)
         });
         Remainder::Sending { task, _open }
     }
@@ -304,6 +318,7 @@ mod tests {
             let (mut socket, peer, _) = full_socket().await;
             drop(peer);
             assert_eq!(write(&mut socket, b"lost").await.unwrap(), 4);
+            assert!(socket.last_write_was_refused());
             assert!(write(&mut socket, b"next").await.is_err());
             assert!(write(&mut socket, b"next").await.is_err());
         });

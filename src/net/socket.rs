@@ -213,6 +213,7 @@ impl Socket {
         mut write: impl FnMut(BorrowedFd) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
         self.in_bulk = true;
+        // Other sockets' writes must not wait for a long one.
         batch::send();
         ready!(self.poll_batch(cx))?;
         loop {
@@ -228,13 +229,18 @@ impl Socket {
     }
 
     /// Ready once the kernel has all that was written.
-    fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    pub(super) fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.batched {
             let sent = ready!(batch::poll_sent(cx, self.watch.fd()?));
             sent.map_err(|error| self.note_failure(error))?;
             self.batched = false;
         }
         Poll::Ready(Ok(()))
+    }
+
+    /// Whether a write that seemed to succeed has since failed with no byte sent.
+    pub(super) fn last_write_was_refused(&self) -> bool {
+        self.batched && self.watch.fd().is_ok_and(batch::was_refused)
     }
 
     #[inline]

@@ -24,7 +24,9 @@ pub struct Stream {
     pub output: Buffer,
     sending: Sending,
     read_limit: u16,
-    wrote: bool,
+    /// Since [`Stream::forget_writes`]. It saturates.
+    writes: u8,
+    batches: bool,
     unfinished: bool,
 }
 
@@ -47,7 +49,8 @@ impl Stream {
             output: Buffer::default(),
             sending: Sending::Open,
             read_limit: u16::MAX,
-            wrote: false,
+            writes: 0,
+            batches: true,
             unfinished: false,
         }
     }
@@ -63,11 +66,16 @@ impl Stream {
 
     /// Whether the socket has taken a byte since [`Stream::forget_writes`].
     pub fn has_written(&self) -> bool {
-        self.wrote
+        self.writes > 1 || (self.writes == 1 && !self.socket.last_write_was_refused())
     }
 
     pub fn forget_writes(&mut self) {
-        self.wrote = false;
+        self.writes = 0;
+    }
+
+    /// Has later flushes wait until the kernel has every byte. Call it once a close is in sight.
+    pub fn stop_batching(&mut self) {
+        self.batches = false;
     }
 
     /// Whether the peer would take a close for the end of the data. A drop then resets instead.
@@ -229,9 +237,12 @@ impl Stream {
                 return Poll::Pending;
             };
             queue.consume(count);
-            self.wrote = true;
+            self.writes = self.writes.saturating_add(1);
         }
-        Poll::Ready(Ok(()))
+        match self.batches {
+            true => Poll::Ready(Ok(())),
+            false => self.socket.poll_batch(cx),
+        }
     }
 
     /// Sends what is queued, and then some of `part` with no copy. Only for a stream without TLS.

@@ -21,6 +21,7 @@ pub struct Reply {
 
 impl Reply {
     /// For gRPC this is a head alone, which must end the stream.
+    #[cold]
     pub fn failure(failure: Failure, grpc: bool) -> Reply {
         Reply::failure_for(failure, grpc, Duration::from_secs(1))
     }

@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use crate::failure::{Failure, Reason, Side};
 use crate::wire::TransportError;
 
+#[cold]
 pub fn client(error: TransportError) -> Failure {
     let reason = match error {
         TransportError::Closed
@@ -20,6 +21,7 @@ pub fn client(error: TransportError) -> Failure {
     Failure::new(reason, cause(error))
 }
 
+#[cold]
 pub fn backend(error: TransportError) -> Failure {
     use TransportError::*;
     match error {
@@ -46,17 +48,20 @@ pub fn backend(error: TransportError) -> Failure {
 }
 
 /// Of work on a backend that `close_on_down` has cut off.
+#[cold]
 pub fn cut_off() -> Failure {
     let cause = "probes marked the backend down, and close_on_down is set";
     Failure::new(Reason::BackendClosed, cause).blameless()
 }
 
 /// Of work that was ended to make room.
+#[cold]
 pub fn evicted() -> Failure {
     let cause = "it had stalled while memory, descriptors or connections were short";
     Failure::new(Reason::LocalResources, cause)
 }
 
+#[cold]
 pub fn late_head() -> Failure {
     Failure::new(
         Reason::ClientTimeout,
@@ -64,6 +69,7 @@ pub fn late_head() -> Failure {
     )
 }
 
+#[cold]
 pub fn deadline() -> Failure {
     Failure::new(Reason::Deadline, "the deadline passed")
 }

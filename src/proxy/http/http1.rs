@@ -54,7 +54,8 @@ pub fn spawn(conn: ClientConnection, stream: Stream) {
         while next == Next::Request && poll_fn(|cx| driver.poll_next_request(cx)).await {
             next = match driver.fresh {
                 true => Box::pin(driver.open()).await,
-                false => Box::pin(driver.serve()).await,
+                // Built in its box: `Box::pin` would copy all of it there.
+                false => Box::into_pin(Box::write(Box::new_uninit(), driver.serve())).await,
             };
             driver.timer = Timer::default();
         }

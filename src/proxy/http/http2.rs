@@ -66,6 +66,7 @@ pub async fn serve(
             let stall = client.conn.frontend.snapshot().plan.settings.timeouts.stall;
             // Its place is free at once. A slow client may still be reading its last response.
             drop(client);
+            stream.stop_batching();
             let (now, flushing) = (clock::now(), poll_fn(|cx| stream.poll_flush(cx)));
             task.awaiting_client(now, timer.limit(now.deadline(stall), flushing))
                 .await;
@@ -164,6 +165,7 @@ impl Http2Driver<'_> {
     fn go_away(&mut self) {
         if !std::mem::replace(&mut self.going_away, true) {
             self.connection.graceful_shutdown();
+            self.stream.stop_batching();
             self.client.conn.active_at.set(clock::now());
         }
     }

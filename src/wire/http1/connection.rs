@@ -252,6 +252,9 @@ impl ClientCodec for Connection {
         self.stream.set_unfinished(ends_at_close);
         self.keep_alive &= !last && !ends_at_close;
         let keep_alive = self.keep_alive || switches;
+        if !keep_alive {
+            self.stream.stop_batching();
+        }
         let framing =
             head::write_response(&mut self.stream.output, response, self.version, keep_alive);
         self.chunked = framing == Framing::Chunked;

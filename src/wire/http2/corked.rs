@@ -26,6 +26,11 @@ impl Corked {
         Ok(self.0.borrow_mut().poll_flush(cx)?.is_ready())
     }
 
+    /// As [`Stream::stop_batching`].
+    pub fn stop_batching(&self) {
+        self.0.borrow_mut().stop_batching();
+    }
+
     /// `None` while the connection has it too.
     pub fn into_stream(self) -> Option<Stream> {
         Rc::into_inner(self.0).map(RefCell::into_inner)
