@@ -112,7 +112,31 @@ struct Entry {
     known: Option<Name>,
 }
 
+/// Gives where the line starts. Its value is whatever `write` appends.
+#[inline(always)]
+fn append_line(arena: &mut Vec<u8>, name: &[u8], write: impl FnOnce(&mut Vec<u8>)) -> usize {
+    let start = arena.len();
+    arena.extend_from_slice(name);
+    arena.extend_from_slice(b": ");
+    write(arena);
+    arena.extend_from_slice(b"\r\n");
+    start
+}
+
+/// For a line that arrived with unusual spaces or ending.
+#[cold]
+fn rewrite_line(arena: &mut Vec<u8>, name: &[u8], value: &[u8]) -> usize {
+    append_line(arena, name, |arena| arena.extend_from_slice(value))
+}
+
 impl Entry {
+    #[inline]
+    fn new(start: usize, colon: usize, end: usize, known: Option<Name>) -> Entry {
+        let (start, colon, end) = (start as u32, colon as u32, end as u32);
+        let line = Span { start, end };
+        Entry { line, colon, known }
+    }
+
     fn name(self) -> Span {
         Span {
             start: self.line.start,
@@ -173,21 +197,26 @@ impl Fields {
     #[inline]
     pub fn parsed<'a>(text: &[u8], found: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Fields {
         let mut fields = Fields::new();
-        fields.store(text);
-        for (name, value) in found {
+        let Storage { arena, entries } = &mut fields.storage;
+        arena.extend_from_slice(text);
+        let mut seen = 0;
+        entries.extend(found.map(|(name, value)| {
             let offset = |part: &[u8]| part.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
-            let (start, colon) = (offset(name), offset(name).wrapping_add(name.len()));
-            let end = colon.wrapping_add(value.len() + 4);
+            let (mut start, colon) = (offset(name), offset(name).wrapping_add(name.len()));
             // The parser has seen a colon before the value, and lets no lone carriage return by.
-            if offset(value) == colon + 2
-                && text.get(colon + 1) == Some(&b' ')
-                && text.get(end - 2) == Some(&b'\r')
+            let spaced = text.get(colon.wrapping_add(1)..);
+            if !(offset(value) == colon.wrapping_add(2)
+                && spaced
+                    .is_some_and(|it| it.get(value.len() + 1) == Some(&b'\r') && it[0] == b' '))
             {
-                fields.push_line(start, colon, end, Name::recognise(name));
-            } else {
-                fields.push(name, value);
+                start = rewrite_line(arena, name, value);
             }
-        }
+            let known = Name::recognise(name);
+            seen |= known.map_or(0, Name::bit);
+            let colon = start + name.len();
+            Entry::new(start, colon, colon + value.len() + 4, known)
+        }));
+        fields.seen = seen;
         fields
     }
 
@@ -255,28 +284,10 @@ impl Fields {
 
     #[inline(always)]
     fn write_line(&mut self, name: &[u8], known: Option<Name>, write: impl FnOnce(&mut Vec<u8>)) {
-        let arena = &mut self.storage.arena;
-        let start = arena.len();
-        arena.extend_from_slice(name);
-        arena.extend_from_slice(b": ");
-        write(arena);
-        arena.extend_from_slice(b"\r\n");
-        let end = arena.len();
-        self.push_line(start, start + name.len(), end, known);
-    }
-
-    #[inline]
-    fn push_line(&mut self, start: usize, colon: usize, end: usize, known: Option<Name>) {
+        let Storage { arena, entries } = &mut self.storage;
+        let start = append_line(arena, name, write);
         self.seen |= known.map_or(0, Name::bit);
-        let line = Span {
-            start: start as u32,
-            end: end as u32,
-        };
-        self.storage.entries.push(Entry {
-            line,
-            colon: colon as u32,
-            known,
-        });
+        entries.push(Entry::new(start, start + name.len(), arena.len(), known));
     }
 
     /// The fields as HTTP/1 lines, in as few pieces as their places in the arena allow.

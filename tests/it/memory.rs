@@ -36,7 +36,7 @@ async fn cost_of(proxy: &Proxy, count: usize, connect: impl AsyncFn() -> Wire) -
 }
 
 #[tokio::test]
-async fn an_idle_http_connection_holds_a_kibibyte_at_most() {
+async fn an_idle_http_connection_holds_three_quarters_of_a_kibibyte_at_most() {
     let (count, _turn) = descriptors(4000).await;
     let backend = Backend::named(Http1, "a");
     let proxy = Proxy::start(Config::http([backend.address()]).in_turn()).await;
@@ -45,7 +45,7 @@ async fn an_idle_http_connection_holds_a_kibibyte_at_most() {
         assert_eq!(client.exchange(raw_get("/")).await.text(), "a");
         client
     });
-    assert!(cost.await <= KIB);
+    assert!(cost.await <= 3 * KIB / 4);
 }
 
 #[tokio::test]

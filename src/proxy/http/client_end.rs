@@ -93,12 +93,11 @@ impl<'a, C: ClientCodec> ClientEnd<'a, C> {
     }
 
     /// Notes whether the client waits for a `100 Continue` before it sends the body of `request`.
-    pub fn expecting(mut self, request: &Request) -> Self {
+    pub fn note_expectation(&mut self, request: &Request) {
         let is_continue = |what: &[u8]| what.eq_ignore_ascii_case(b"100-continue");
         if !request.body.is_empty() && request.fields.list(Name::Expect).any(is_continue) {
             self.expects = Continue::Awaited;
         }
-        self
     }
 
     /// Takes the limits of a request that goes to `pool`.

@@ -47,12 +47,13 @@ pub async fn exchange(
     let mut exchange = Exchange {
         conn,
         snapshot,
-        end: ClientEnd::new(client, timer, task, snapshot, decision.route).expecting(request),
+        end: ClientEnd::new(client, timer, task, snapshot, decision.route),
         record: RequestRecord::open(decision.client_ip, now),
         request,
         decision,
         now,
     };
+    exchange.end.note_expectation(exchange.request);
     exchange.sample();
 
     // Steps: each may wait, and goes on or answers.

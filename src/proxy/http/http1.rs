@@ -24,8 +24,6 @@ struct Http1Driver {
     connection: Connection,
     timer: Timer,
     task: TaskHandle,
-    /// No request has been read yet.
-    fresh: bool,
 }
 
 #[derive(PartialEq)]
@@ -46,13 +44,13 @@ pub fn spawn(conn: ClientConnection, stream: Stream) {
         connection,
         timer: Timer::default(),
         task,
-        fresh: true,
     };
-    tokio::task::spawn_local(async move {
+    // A task's size is rounded up to a power of two. With this box, the two take 384 bytes, not 512.
+    tokio::task::spawn_local(Box::pin(async move {
         driver.task.attach().await;
         let mut next = Next::Request;
         while next == Next::Request && poll_fn(|cx| driver.poll_next_request(cx)).await {
-            next = match driver.fresh {
+            next = match driver.connection.is_fresh() {
                 true => Box::pin(driver.open()).await,
                 // Built in its box: `Box::pin` would copy all of it there.
                 false => Box::into_pin(Box::write(Box::new_uninit(), driver.serve())).await,
@@ -64,7 +62,7 @@ pub fn spawn(conn: ClientConnection, stream: Stream) {
         } else if next == Next::Close && driver.connection.should_linger() {
             Box::pin(driver.linger()).await;
         }
-    });
+    }));
 }
 
 impl Http1Driver {
@@ -72,7 +70,7 @@ impl Http1Driver {
     fn poll_next_request(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
         loop {
             // A PROXY header may begin with one.
-            if !self.fresh {
+            if !self.connection.is_fresh() {
                 self.connection.skip_empty_lines();
             }
             let stream = &mut self.connection.stream;
@@ -88,7 +86,7 @@ impl Http1Driver {
         let (frontend, since) = (&self.conn.frontend, self.conn.active_at.get());
         let timeouts = frontend.snapshot().plan.settings.timeouts;
         // A client would not send its first request again if its connection closed under it.
-        let (timeout, activity) = match self.fresh {
+        let (timeout, activity) = match self.connection.is_fresh() {
             true => (timeouts.header, Activity::Stalled),
             false => (timeouts.idle, Activity::Idle),
         };
@@ -146,12 +144,11 @@ impl Http1Driver {
             connection,
             timer,
             task,
-            fresh,
         } = self;
         let snapshot = conn.frontend.snapshot();
         connection.limit_head(snapshot.plan.settings.max_header_size);
         // The first head's time runs from the connection's start, a later one's from its first byte.
-        let mut began = std::mem::take(fresh).then(|| conn.active_at.get());
+        let mut began = connection.is_fresh().then(|| conn.active_at.get());
         let head = poll_fn(|cx| match connection.poll_request(cx) {
             Poll::Ready(head) => Poll::Ready(head.map_err(blame::client)),
             Poll::Pending => {

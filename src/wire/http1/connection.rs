@@ -25,6 +25,8 @@ pub struct Connection {
     version: Version,
     /// What it reads are responses, which are repaired where a request would be refused.
     is_backend: bool,
+    /// No request has been read yet.
+    fresh: bool,
     /// The request sent to the backend was a `HEAD`.
     asked_head: bool,
     /// This much of the input is known not to hold the end of a head.
@@ -45,6 +47,7 @@ impl Connection {
             closes_after: false,
             version: Version::HTTP_11,
             is_backend: false,
+            fresh: true,
             asked_head: false,
             searched: 0,
             max_head: 0,
@@ -55,6 +58,11 @@ impl Connection {
     /// Sets the largest head, and the largest trailer section, that will be read.
     pub fn limit_head(&mut self, bytes: usize) {
         self.max_head = u32::try_from(bytes).unwrap_or(u32::MAX);
+    }
+
+    /// Whether the client's first request has yet to be read.
+    pub fn is_fresh(&self) -> bool {
+        self.fresh
     }
 
     /// Whether the last exchange ended whole in both directions, and another may follow.
@@ -81,7 +89,7 @@ impl Connection {
 
     pub fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, TransportError>> {
         let request = ready!(self.poll_head(cx, head::parse_request))?;
-        self.version = request.version;
+        (self.version, self.fresh) = (request.version, false);
         self.stream.limit_reads(usize::MAX);
         if !self.keep_alive {
             self.half_close = Some(Box::new(HalfClose::new()));
