@@ -22,4 +22,4 @@ mod worker;
 pub use connection_limit::{ConnectionCount, ConnectionLimiter, Permit};
 pub use frontend::{FrontendSnapshot, WorkerFrontend, WorkerPool};
 pub use plan::{ConnectOptions, FrontendPlan, PoolPlan, Snapshot};
-pub use worker::Worker;
+pub use worker::{Ticks, Worker};

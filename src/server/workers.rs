@@ -25,7 +25,7 @@ use crate::net::batch;
 use crate::net::listen::Transport;
 use crate::proxy::overload::TaskReport;
 use crate::proxy::udp;
-use crate::proxy::{ConnectionCount, Permit, Snapshot, Worker};
+use crate::proxy::{ConnectionCount, Permit, Snapshot, Ticks, Worker};
 use crate::telemetry::Logs;
 
 #[derive(Clone)]
@@ -82,15 +82,17 @@ impl Workers {
         let (workers, queues): (Vec<_>, Vec<_>) = (0..count).map(new).unzip();
         let workers = Arc::<[WorkerHandle]>::from(workers);
         let (evictor, mut threads) = (Evictor::spawn(workers.clone()), Vec::new());
+        let ticks = Ticks::start()?;
         for (index, messages) in queues.into_iter().enumerate() {
             let (workers, logs, on_panic) = (workers.clone(), logs.clone(), on_panic.clone());
-            let evictor = evictor.clone();
+            let (evictor, ticks) = (evictor.clone(), ticks.clone());
             let (started, outcome) = oneshot::channel();
             let work = move || match LocalRuntime::new() {
                 Err(error) => drop(started.send(Err(error))),
                 Ok(runtime) => {
                     started.send(Ok(())).ok();
-                    let worker = runtime.block_on(work(index, workers, evictor, logs, messages));
+                    let work = work(index, workers, evictor, logs, ticks, messages);
+                    let worker = runtime.block_on(work);
                     // Connections that are cut write their last log lines as they are dropped.
                     // A thread that waits for a hung disk is left behind.
                     runtime.shutdown_background();
@@ -145,9 +147,10 @@ async fn work(
     workers: Arc<[WorkerHandle]>,
     evictor: Evictor,
     logs: Logs,
+    ticks: Ticks,
     mut messages: mpsc::UnboundedReceiver<WorkerMessage>,
 ) -> Rc<Worker> {
-    let worker = Worker::new(logs.access_writer());
+    let worker = Worker::new(logs.access_writer(), ticks);
     let context = Rc::new(WorkerContext {
         index,
         workers,

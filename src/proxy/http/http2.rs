@@ -152,7 +152,8 @@ impl Http2Driver<'_> {
                 (false, true) => timeouts.header,
                 (false, false) => timeouts.idle,
             };
-            ready!(self.timer.poll(cx, conn.active_at.get().deadline(timeout)));
+            let deadline = conn.active_at.get().deadline(timeout);
+            ready!(self.task.poll_deadline(cx, self.timer, deadline));
             match (busy, self.going_away) {
                 (true, _) => conn.active_at.set(clock::now()),
                 (false, false) => self.go_away(),
