@@ -129,6 +129,17 @@ async fn stream_idle_limits_silence_in_a_tunnel() {
     .await;
 }
 
+/// A deadline of a few seconds or more is kept by an alarm, and takes a timer only at its end.
+#[tokio::test]
+async fn a_longer_timeout_fires_too_and_no_sooner() {
+    const LONG: Duration = Duration::from_millis(4500);
+    let timeout = format!("timeouts.stream_idle = '{LONG:?}'");
+    let start = Instant::now();
+    let (_proxy, mut client, _server) = tunnel(KINDS[0], Pair::HTTP1, &timeout).await;
+    client.ending().await;
+    assert!(start.elapsed() >= LONG);
+}
+
 #[tokio::test]
 async fn stream_idle_and_total_cut_a_begun_response_visibly() {
     async fn is_cut(pair: Pair, tune: impl FnOnce(Config) -> Config) {
