@@ -22,8 +22,7 @@ const GZIP_LEVEL: u32 = 2;
 const WHOLE_GZIP_LEVEL: i32 = 1;
 /// A window of 128 KiB, for zstd and brotli. A slow client keeps it for as long as it reads.
 const WINDOW_BITS: u32 = 17;
-/// A body that ends within this much, with no pause, is gathered. For gzip and zstd, one call then
-/// encodes it, which costs least.
+/// A body that ends within this much, with no pause, is encoded in one call, which costs least.
 const MOST_GATHERED: usize = 256 * 1024;
 /// Other clients' writes do not wait behind a step of more input than this.
 const QUICK_STEP: usize = 4 * 1024;
@@ -95,7 +94,8 @@ impl Encoder {
     pub fn encode(&mut self, flush: Flush, output: &mut Buffer) -> io::Result<bool> {
         let is_whole = mem::take(&mut self.gathers) && flush == Flush::Finish;
         let step = match self.encoding {
-            Encoding::Gzip | Encoding::Zstd if is_whole => usize::MAX,
+            // Many such bodies in turns would push each other's states out of the CPU's cache.
+            _ if is_whole => usize::MAX,
             Encoding::Gzip | Encoding::Brotli => 16 * 1024,
             Encoding::Zstd => 64 * 1024,
         };
