@@ -7,6 +7,8 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use crate::allocator;
+
 /// How long [`with_files`] waits.
 const FILE_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -24,7 +26,7 @@ pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 pub async fn with_files<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
-    among(&FILE_THREADS, work).await
+    among(&FILE_THREADS, || (work(), allocator::collect()).0).await
 }
 
 /// As [`with_files`], for work whose threads are counted by `threads`.

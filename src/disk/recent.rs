@@ -30,7 +30,7 @@ const KEPT_AT_MOST: Duration = Duration::from_secs(60);
 /// For one worker, by [`weight`]. Past half of it, small files are kept open instead of in memory.
 const MOST_KEPT: usize = 128 * 1024 * 1024;
 /// More than an open file takes, which bounds their number too.
-const OPEN_WEIGHT: usize = 4 * 1024;
+pub(super) const OPEN_WEIGHT: usize = 4 * 1024;
 const MOST_ABSENT: usize = 256;
 const BUSY_INTERVAL: Duration = Duration::from_millis(1);
 /// A burst of fewer requests than this does not make a file busy.
@@ -160,9 +160,12 @@ impl Recent {
     }
 
     fn small(&self) -> Small {
-        match self.weight.bytes() {
-            kept if kept > most_kept() / 2 && may_keep(kept + OPEN_WEIGHT) => Small::LeftOpen,
-            _ => Small::InMemory,
+        let (kept, descriptors) = (self.weight.bytes(), budget::descriptors());
+        // Half of what large files may take is left to them.
+        let may_open = descriptors.used < descriptors.limit / 4 && may_keep(kept + OPEN_WEIGHT);
+        match kept > most_kept() / 2 && may_open {
+            true => Small::LeftOpen,
+            false => Small::InMemory,
         }
     }
 
@@ -184,10 +187,11 @@ impl Recent {
     }
 
     fn keep(&mut self, path: &[u8], file: Rc<StaticFile>, opened: Time) -> Rc<StaticFile> {
-        let weight =
-            path.len() + (file.compressed.iter().chain([&file.plain]).map(weight)).sum::<usize>();
-        let total = self.weight.bytes() + weight;
-        if may_keep(total) {
+        let copies = || file.compressed.iter().chain([&file.plain]);
+        let weight = path.len() + copies().map(weight).sum::<usize>();
+        let (total, descriptors) = (self.weight.bytes() + weight, budget::descriptors());
+        let is_open = copies().any(|it| matches!(it.content, Content::Disk(_)));
+        if may_keep(total) && (!is_open || descriptors.used < descriptors.limit / 2) {
             let entry = Entry {
                 file: file.clone(),
                 weight,
@@ -208,10 +212,7 @@ fn most_kept() -> usize {
 }
 
 fn may_keep(total_weight: usize) -> bool {
-    let descriptors = budget::descriptors();
-    total_weight <= most_kept()
-        && budget::has_memory_to_spare()
-        && descriptors.used < descriptors.limit / 2
+    total_weight <= most_kept() && budget::has_memory_to_spare()
 }
 
 /// About its bytes in memory.

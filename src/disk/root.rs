@@ -18,6 +18,7 @@ use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 
 use super::file::{DiskFile, is_local};
+use super::recent::OPEN_WEIGHT;
 use super::{cached, threads_of};
 use crate::config::Encoding;
 use crate::policy::compression::Accepted;
@@ -210,7 +211,12 @@ impl Root<'_> {
             None
         };
         // The tag and the length hold for an open file only while its stamp does.
-        let stays_open = || self.small == Small::LeftOpen && is_settled && self.is_local(&file);
+        let stays_open = || {
+            self.small == Small::LeftOpen
+                && metadata.len() >= OPEN_WEIGHT as u64
+                && is_settled
+                && self.is_local(&file)
+        };
         let content = if let Some(data) = data.filter(|_| !stays_open()) {
             Content::Memory(data.into())
         } else {
@@ -324,7 +330,7 @@ mod tests {
         // One that has not just changed.
         let root = Path::new(env!("CARGO_MANIFEST_DIR"));
         let [in_memory, left_open] = [Small::InMemory, Small::LeftOpen].map(|small| {
-            let Ok(Found::File(file)) = open(root, b"/LICENSE", small) else {
+            let Ok(Found::File(file)) = open(root, b"/README.md", small) else {
                 panic!("it is not found");
             };
             let is_open = matches!(file.plain.content, Content::Disk(_));

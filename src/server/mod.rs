@@ -73,8 +73,9 @@ pub use source::{CheckedConfig, ConfigSource};
 use stop::Stop;
 use upgrade::Predecessor;
 
-/// A thread that has read the settings keeps its share of their pages until it ends.
-const IDLE_THREAD_TIMEOUT: Duration = Duration::from_millis(200);
+/// A thread that has read the settings keeps its share of their pages until it ends, or works again.
+/// This is longer than the pause between two looks at the files, which then need no new thread.
+const IDLE_THREAD_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Serves until a signal or an upgrade ends it. It blocks the calling thread.
 pub fn run(source: ConfigSource) -> Result<(), Error> {

@@ -23,6 +23,8 @@ const LOOKS: usize = 3;
 /// A point is a position, with its backend's number in the bits below.
 const NUMBER_BITS: u32 = 24;
 const NUMBER_MASK: u64 = (1 << NUMBER_BITS) - 1;
+/// The distance round the whole ring.
+const TURN: u64 = 1 << (u64::BITS - NUMBER_BITS);
 /// Past this, the index of the points is coarser instead of larger.
 const MOST_INDEX_BITS: u32 = 23;
 
@@ -109,7 +111,31 @@ impl Ring {
         weight: impl Fn(usize) -> Option<u32>,
         name: impl Fn(usize) -> &'n str,
     ) -> Option<usize> {
-        let places: [u64; LOOKS] = std::array::from_fn(|look| mix(key, look as u64) & !NUMBER_MASK);
+        let places = std::array::from_fn(|look| mix(key, look as u64) & !NUMBER_MASK);
+        // One part may have nobody who takes work, so two are searched to a reach that grows.
+        let mut reach = match &self.parts[..] {
+            [most, _] => TURN / (most.points.sorted.len() as u64 / 16).max(1),
+            _ => TURN,
+        };
+        loop {
+            match self.nearest_within(places, reach, heaviest, &weight, &name) {
+                best if reach == TURN => return best.map(|(_, _, index)| index),
+                Some((d, w, index)) if reach * w >= d * u64::from(heaviest) => return Some(index),
+                _ => reach = TURN.min(4 * reach),
+            }
+        }
+    }
+
+    /// The distance, weight and index of the nearest member that has a point within `reach`.
+    #[inline]
+    fn nearest_within<'n>(
+        &self,
+        places: [u64; LOOKS],
+        reach: u64,
+        heaviest: u32,
+        weight: impl Fn(usize) -> Option<u32>,
+        name: impl Fn(usize) -> &'n str,
+    ) -> Option<(u64, u64, usize)> {
         // Distances have 40 bits and weights 21, so they compare exactly, cross-multiplied.
         let mut best: Option<(u64, u64, usize)> = None;
         for Part { points, indices } in &self.parts {
@@ -119,7 +145,9 @@ impl Ring {
             for (place, start) in looks {
                 for point in points.clockwise(place, start as usize) {
                     let distance = point.wrapping_sub(place) >> NUMBER_BITS;
-                    if best.is_some_and(|(d, w, _)| distance * w > d * u64::from(heaviest)) {
+                    if distance > reach
+                        || best.is_some_and(|(d, w, _)| distance * w > d * u64::from(heaviest))
+                    {
                         break;
                     }
                     let index = match indices[(point & NUMBER_MASK) as usize] {
@@ -137,12 +165,12 @@ impl Ring {
                         best = Some((distance, weight, index));
                     }
                 }
-                if best.is_none() {
+                if best.is_none() && reach == TURN {
                     break;
                 }
             }
         }
-        best.map(|(_, _, index)| index)
+        best
     }
 }
 
@@ -215,13 +243,21 @@ mod tests {
         assert!(!shares(&first, &ring(10..331, Some(&amended)), 0));
 
         // All take work, or only newcomers do, or none.
-        for (from, keys) in [(0, 5000), (320, 2), (400, 1)] {
+        for (from, keys) in [(0, 5000), (320, 500), (400, 1)] {
             let weight = |index: usize| (9 + index >= from).then_some(1 + index as u32 % 3);
             let owner = |ring: &Ring, key| ring.nearest(key, 3, weight, |index| &names[9 + index]);
             for key in 0..keys {
                 assert_eq!(owner(&amended, key), owner(&fresh, key));
             }
         }
+
+        let looked_at = std::cell::Cell::new(0);
+        let newcomer = |index: usize| {
+            looked_at.update(|count| count + 1);
+            (9 + index >= 320).then_some(1)
+        };
+        assert!(amended.nearest(1, 1, newcomer, |_| "").is_some());
+        assert!(looked_at.get() < 1000, "{looked_at:?}");
     }
 
     #[test]

@@ -21,6 +21,8 @@ pub struct Inputs {
     globs: Vec<(Glob, Matches)>,
     /// Of the very texts that were read.
     hashes: Arc<HashMap<PathBuf, u128>>,
+    /// Two paths led to one file. The same texts would not show that they still do.
+    has_alias: bool,
 }
 
 type Matches = Result<Vec<PathBuf>, String>;
@@ -42,6 +44,7 @@ impl Inputs {
         if !self.hashes.contains_key(path)
             && let Some(hash) = hash(path)
         {
+            self.has_alias = true;
             Arc::make_mut(&mut self.hashes).insert(path.into(), hash);
         }
     }
@@ -55,6 +58,7 @@ impl Inputs {
     pub fn append(&mut self, more: Inputs) {
         self.files.extend(more.files);
         self.globs.extend(more.globs);
+        self.has_alias |= more.has_alias;
         Arc::make_mut(&mut self.hashes).extend(Arc::unwrap_or_clone(more.hashes));
     }
 
@@ -69,6 +73,7 @@ impl Inputs {
             files: (files.map(|(path, _)| (path.clone(), Stamp::of(path)))).collect(),
             globs: (globs.map(|(glob, _)| (glob.clone(), glob.matches()))).collect(),
             hashes: self.hashes.clone(),
+            has_alias: self.has_alias,
         }
     }
 
@@ -78,7 +83,7 @@ impl Inputs {
         let current = self.current();
         let is_same =
             current.globs == self.globs && self.hashes.keys().all(|it| self.is_as_read(it));
-        is_same.then_some(current)
+        (is_same && !self.has_alias).then_some(current)
     }
 
     /// The files that have other contents now or are gone, and those that `include` would add.

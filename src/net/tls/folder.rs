@@ -68,13 +68,13 @@ pub fn read(
     } else {
         pem::text(key)
     };
-    if let Some(pair) = (key_text.as_ref().ok()).and_then(|key| parsed.get(&text, key)) {
-        return Ok(Some(pair));
-    }
     let has_key = inside || key.path.exists();
     let chain = pem::parse_certificates(cert, &text)?;
     if chain.iter().all(|der| is_authority(der, has_key)) {
         return Ok(None);
+    }
+    if let Some(pair) = (key_text.as_ref().ok()).and_then(|key| parsed.get(&text, key)) {
+        return Ok(Some(pair));
     }
     if !has_key {
         let key = key.path.display();

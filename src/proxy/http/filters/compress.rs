@@ -107,7 +107,7 @@ impl<'a> Compress<'a> {
                 input.consume(count);
                 self.counters.compressed(self.encoding, count, 0);
                 self.left = self.left.map(|left| left.saturating_sub(count as u64));
-                self.unflushed = true;
+                self.unflushed = self.encoder.is_some();
                 match self.left {
                     Some(0) => Some(Flush::Finish),
                     _ => is_due.then_some(Flush::No),
