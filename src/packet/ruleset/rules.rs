@@ -27,25 +27,23 @@ const NUMBER: &str = "meta priority & ffff:0";
 const ENDS: &str = "tcp flags & (fin | rst) != 0";
 
 /// A service's sets: whether each is a `set` or a `map`, its name, and its definition.
+///
+/// The kernel refuses other types or flags under a name that it has, so to change them would keep a
+/// process from adopting an older one's table.
 pub fn sets(id: ServiceId, service: &Service) -> Vec<(&'static str, &'static str, String)> {
     let address = id.family().choose("ipv4_addr", "ipv6_addr");
-    let counters = |key: &str| format!("type {key}; flags dynamic; size 65535");
-    let (backends, received, sent) = match id.is_nat() {
-        true => {
-            let target = format!("{address} . inet_service");
-            (
-                format!("type classid : {target}"),
-                counters(&target),
-                counters(&target),
-            )
-        }
-        // Each packet looks in the first two, which is quicker in a table that never grows.
+    let (backends, counted) = match id.is_nat() {
+        true => (
+            format!("type classid : {address} . inet_service"),
+            format!("{address} . inet_service"),
+        ),
+        // Each packet looks in it, which is quicker in a table that never grows.
         false => (
             format!("type classid : {address}; size {}", Tag::NUMBERS),
-            format!("type classid; counter; size {}", Tag::NUMBERS),
-            counters("classid"),
+            "classid".to_owned(),
         ),
     };
+    let counters = |key: &str| format!("type {key}; flags dynamic; size 65535");
     let timed = |kind: &str, size: usize| format!("{kind}; flags dynamic, timeout; size {size}");
     let full = || timed("type inet_proto", 16);
     let mut sets = vec![
@@ -57,8 +55,8 @@ pub fn sets(id: ServiceId, service: &Service) -> Vec<(&'static str, &'static str
             format!("typeof numgen inc mod 2 : {TAG}; size {MOST_SLOTS}"),
         ),
         ("set", "opened", counters("classid")),
-        ("set", "received", received),
-        ("set", "sent", sent),
+        ("set", "received", counters(&counted)),
+        ("set", "sent", counters(&counted)),
     ];
     if let Some(sticky) = service.sticky {
         sets.push((
