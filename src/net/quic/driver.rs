@@ -5,6 +5,7 @@
 
 use std::future::poll_fn;
 use std::mem;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
@@ -13,6 +14,7 @@ use std::time::Duration;
 use quinn_proto::{ConnectionError, ConnectionHandle, EndpointEvent, Event, StreamEvent, Transmit};
 
 use super::connection::State;
+use super::mtu;
 use super::{Connection, Endpoint};
 use crate::net::{Timer, batch, clock};
 use crate::time::Time;
@@ -30,6 +32,8 @@ pub struct Driver {
     handle: ConnectionHandle,
     phase: Phase,
     was_established: bool,
+    /// The only address that may get jumbo datagrams. Another could be forged, and quinn probes it at once.
+    first_address: IpAddr,
     timer: Timer,
     /// What the socket had no room for.
     unsent: Option<Box<(Transmit, Vec<u8>)>>,
@@ -47,6 +51,7 @@ enum Phase {
 impl Driver {
     pub(super) fn new(endpoint: Rc<Endpoint>, handle: ConnectionHandle, it: Connection) -> Driver {
         let connection = Rc::new(it);
+        let first_address = connection.state.borrow().inner.remote_address().ip();
         (endpoint.connections.borrow_mut()).insert(handle, connection.clone());
         endpoint.handshakes.update(|count| count + 1);
         endpoint.group.connections.fetch_add(1, Relaxed);
@@ -56,6 +61,7 @@ impl Driver {
             handle,
             phase: Phase::Handshake,
             was_established: false,
+            first_address,
             timer: Timer::default(),
             unsent: None,
         }
@@ -135,6 +141,11 @@ impl Driver {
             let Some(transmit) = state.inner.poll_transmit(now, segments, output) else {
                 return false;
             };
+            if transmit.segment_size.unwrap_or(transmit.size) > mtu::LARGEST_USUAL
+                && transmit.destination.ip() != self.first_address
+            {
+                continue;
+            }
             if sent == 1 {
                 // A burst takes a while.
                 batch::send();

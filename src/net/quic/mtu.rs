@@ -13,6 +13,8 @@ const ETHERNET: u16 = 1500;
 const JUMBO: u16 = 9000;
 /// Of IPv6 and UDP.
 const HEADERS: u16 = 48;
+/// The largest datagram that is not jumbo.
+pub const LARGEST_USUAL: usize = (ETHERNET - HEADERS) as usize;
 
 pub fn discovery(peer: SocketAddr) -> MtuDiscoveryConfig {
     let is_private = match peer.ip() {
