@@ -2,16 +2,14 @@
 
 use std::fs::File;
 use std::future::poll_fn;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::mem;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use rustls::CommonState;
-use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::records::{Records, Then, TlsSession};
@@ -245,24 +243,6 @@ impl Stream {
             true => Poll::Ready(Ok(())),
             false => self.socket.poll_batch(cx),
         }
-    }
-
-    /// Sends what is queued and `data` in one call, and queues only what is left of `data`. Only for
-    /// a stream without TLS.
-    pub fn write_through(&mut self, cx: &mut Context<'_>, data: &[u8]) -> io::Result<()> {
-        let (queued, parts) = (
-            self.output.len(),
-            [self.output.bytes(), data].map(IoSlice::new),
-        );
-        let send = |socket: BorrowedFd| SockRef::from(&socket).send_vectored(&parts);
-        let count = match self.socket.poll_send(cx, send)? {
-            Poll::Ready(count) => count,
-            Poll::Pending => 0,
-        };
-        self.writes = self.writes.saturating_add((count > 0).into());
-        self.output.consume(count);
-        self.output.extend(&data[count.saturating_sub(queued)..]);
-        Ok(())
     }
 
     /// Sends what is queued, and then some of `part` with no copy. Only for a stream without TLS.

@@ -15,8 +15,6 @@ use crate::net::{Pipe, Socket, Stream, largest_read};
 
 /// A sink this far behind is flushed before the source is read again.
 const BACKLOG: usize = 32 * 1024;
-/// A first piece of this size is mostly the whole body, or all that has arrived.
-const LARGE_FIRST: usize = 8 * 1024;
 /// However little room a sink has left, a read may take this much.
 const SMALLEST_PIECE: usize = 4 * 1024;
 /// From this size on, a piece is cheaper to splice than to copy.
@@ -189,10 +187,9 @@ impl Pump {
             match source.poll_piece(cx) {
                 Poll::Ready(Ok(Piece::Data(data))) => {
                     let count = data.len();
-                    let written = self.write(cx, data, sink);
+                    sink.write(data);
                     self.bulk = count >= BULK;
                     self.took(count, source);
-                    written?;
                 }
                 Poll::Ready(Ok(Piece::End(trailers))) => {
                     sink.finish(trailers.as_ref());
@@ -205,24 +202,6 @@ impl Pump {
                 Poll::Pending => return self.await_source(cx, sink),
             }
         }
-    }
-
-    /// A large piece that would be flushed next anyway goes to the socket with no copy.
-    #[inline]
-    fn write(&mut self, cx: &mut Context<'_>, data: &[u8], sink: &mut impl Sink) -> io::Result<()> {
-        let least = if self.moved == 0 {
-            LARGE_FIRST
-        } else {
-            BACKLOG
-        };
-        if data.len() >= least
-            && let Some(stream) = sink.raw()
-        {
-            self.at = End::Sink;
-            return stream.write_through(cx, data);
-        }
-        sink.write(data);
-        Ok(())
     }
 
     fn await_source<T>(
