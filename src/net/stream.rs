@@ -17,6 +17,9 @@ use super::socket::{LARGEST_READ, SMALL_READ, largest_read, send_file};
 use super::watch::Watch;
 use super::{Buffer, Socket, batch};
 
+/// Less is better copied, to share a record with what is around it.
+const LEAST_ENCRYPTED_AT_ONCE: usize = 32 * 1024;
+
 pub struct Stream {
     pub(super) socket: Socket,
     tls: Option<Box<Records>>,
@@ -195,6 +198,30 @@ impl Stream {
         result
     }
 
+    /// Queues `data` behind `output`. A large piece is encrypted at once, which saves a copy.
+    #[inline]
+    pub fn queue(&mut self, data: &[u8]) {
+        // A failure recurs at the flush.
+        if data.len() < LEAST_ENCRYPTED_AT_ONCE || !matches!(self.encrypt(data), Ok(true)) {
+            self.output.extend(data);
+        }
+    }
+
+    /// Encrypts `output`, and then `more`. False if the stream has no TLS.
+    fn encrypt(&mut self, more: &[u8]) -> io::Result<bool> {
+        let Some(tls) = &mut self.tls else {
+            return Ok(false);
+        };
+        if !self.output.is_empty() {
+            tls.advance(&mut self.input, Then::Encrypt(self.output.bytes()))?;
+            self.output.clear();
+        }
+        if !more.is_empty() {
+            tls.advance(&mut self.input, Then::Encrypt(more))?;
+        }
+        Ok(true)
+    }
+
     /// Bytes queued and not yet taken by the socket.
     pub fn backlog(&self) -> usize {
         self.output.len() + self.tls.as_ref().map_or(0, |tls| tls.outgoing.len())
@@ -212,15 +239,12 @@ impl Stream {
     }
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(tls) = &mut self.tls {
-            if !self.output.is_empty() {
-                tls.advance(&mut self.input, Then::Encrypt(self.output.bytes()))?;
-                self.output.clear();
-            }
-            if self.sending == Sending::Ending {
-                self.sending = Sending::Sealed;
-                tls.advance(&mut self.input, Then::CloseNotify)?;
-            }
+        if self.tls.is_some() {
+            self.encrypt(&[])?;
+        }
+        if let (Some(tls), Sending::Ending) = (&mut self.tls, self.sending) {
+            self.sending = Sending::Sealed;
+            tls.advance(&mut self.input, Then::CloseNotify)?;
         }
         self.poll_send(cx, self.is_ending())
     }

@@ -330,7 +330,7 @@ impl Source for Stream {
 /// A stream is a sink whose end is a half-close.
 impl Sink for Stream {
     fn write(&mut self, data: &[u8]) {
-        self.output.extend(data);
+        self.queue(data);
     }
 
     fn finish(&mut self, _: Option<&Fields>) {

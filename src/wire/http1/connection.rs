@@ -215,7 +215,7 @@ impl Sink for Connection {
     fn write(&mut self, data: &[u8]) {
         match self.chunked {
             true => write_chunk(&mut self.stream.output, data),
-            false => self.stream.output.extend(data),
+            false => self.stream.queue(data),
         }
     }
 
