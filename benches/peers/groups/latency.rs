@@ -30,6 +30,8 @@ const TABLE: Table = Table {
 
 /// A tail needs more rounds than a mean does.
 const MORE_ROUNDS: usize = 3;
+/// And longer ones, or a few milliseconds of another program's work would decide a round's p99.
+const LONGER_ROUNDS: u32 = 3;
 const WARM_UP: Duration = Duration::from_millis(30);
 const FILE: &str = "/large-file";
 
@@ -160,7 +162,7 @@ fn compare(lab: &Lab, title: &str, rate: u32, neighbour: Option<Neighbour>) -> R
             gaps: Spread::Constant,
             warm_up: WARM_UP,
             headers: headers.clone(),
-            ..Load::new(url, rate, lab.round)
+            ..Load::new(url, rate, LONGER_ROUNDS * lab.round)
         };
         match neighbour.zip(proxy.as_ref()) {
             Some((it, proxy)) => it.beside(lab, (proxy, &origin), || run_clean(&load)),
